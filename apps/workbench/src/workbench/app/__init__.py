@@ -1,0 +1,1 @@
+"""A terminal workbench for bringing models up on accelerators."""

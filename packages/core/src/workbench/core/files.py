@@ -1,0 +1,152 @@
+"""Reading users' text files, and writing files and folders whole or not at all."""
+
+import codecs
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from workbench.core.errors import WorkbenchError
+from workbench.core.units import show_bytes
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_bytes(path: Path, what: str, limit_bytes: int) -> bytes:
+    """A file's bytes. `what` names it in errors, as in "target file"."""
+    try:
+        with path.open("rb") as file:
+            too_large = os.fstat(file.fileno()).st_size > limit_bytes
+            data = b"" if too_large else file.read(limit_bytes + 1)
+    except (OSError, ValueError) as error:
+        raise WorkbenchError(f"cannot read {what} {path}: {_cause(error)}") from None
+    if too_large or len(data) > limit_bytes:
+        raise WorkbenchError(f"{what} {path} is over the limit of {show_bytes(limit_bytes)}")
+    return data
+
+
+def read_text(path: Path, what: str, limit_bytes: int) -> str:
+    """A file's text with `\\n` line ends, whatever BOM, encoding and line ends it was saved in."""
+    data = read_bytes(path, what, limit_bytes)
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
+    for candidate in (encoding,) if encoding else ("utf-8-sig", "cp1252"):
+        with suppress(UnicodeDecodeError):
+            text = data.decode(candidate)
+            if "\0" not in text:
+                return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise WorkbenchError(f"{what} {path} is not text; save it as UTF-8")
+
+
+def _cause(error: Exception) -> str:
+    return (getattr(error, "strerror", None) or str(error)).lower()
+
+
+@contextmanager
+def _staged(destination: Path) -> Iterator[Path]:
+    """A free name beside `destination`. Whatever is left under it afterwards is removed."""
+    prefix = f".{destination.name[:100]}.partial-"
+    staging = destination.with_name(f"{prefix}{os.getpid()}-{os.urandom(4).hex()}")
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        for entry in destination.parent.iterdir():
+            if entry.name.startswith(prefix) and _is_abandoned(entry.name.removeprefix(prefix)):
+                _remove(entry)
+        yield staging
+    except OSError as error:
+        raise WorkbenchError(f"cannot write {destination}: {_cause(error)}") from None
+    finally:
+        _remove(staging)
+
+
+def _is_abandoned(suffix: str) -> bool:
+    """Whether the process that staged under this suffix was killed before it could clean up."""
+    process = suffix.partition("-")[0]
+    if os.name != "posix" or not process.isdecimal():
+        return False
+    try:
+        os.kill(int(process), 0)
+    except (OSError, OverflowError) as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
+@contextmanager
+def replacing_file(destination: Path) -> Iterator[Path]:
+    """A path to write; it becomes `destination` if the block ends without an error."""
+    destination = destination.resolve()
+    if destination.exists() and not destination.is_file():
+        raise WorkbenchError(f"cannot write {destination}: it is not a file; name a file")
+    with _staged(destination) as staging:
+        yield staging
+        staging.replace(destination)
+
+
+def check_replaceable(destination: Path, what: str, is_ours: Callable[[Path], bool]) -> None:
+    """Refuse a destination that exists and is neither an empty folder nor an earlier `what`."""
+    with suppress(FileNotFoundError):
+        if not destination.exists():
+            return
+        if not destination.is_dir() or not (is_ours(destination) or _is_empty(destination)):
+            raise WorkbenchError(
+                f"{destination} exists and is not {what}, so it is left alone; "
+                "choose another output path"
+            )
+
+
+def _is_empty(folder: Path) -> bool:
+    return next(folder.iterdir(), None) is None
+
+
+@contextmanager
+def replacing_folder(
+    destination: Path, what: str, is_ours: Callable[[Path], bool]
+) -> Iterator[Path]:
+    """A folder to fill; it becomes `destination` if the block ends without an error."""
+    destination = destination.resolve()
+    if Path.cwd().is_relative_to(destination):
+        raise WorkbenchError(f"cannot replace {destination} from inside it; name another folder")
+    with _staged(destination) as staging:
+        check_replaceable(destination, what, is_ours)
+        staging.mkdir()
+        yield staging
+        try:
+            staging.rename(destination)
+        except OSError:
+            check_replaceable(destination, what, is_ours)
+            _exchange(staging, destination)
+
+
+def _exchange(first: Path, second: Path) -> None:
+    """Swap two folders: in one step where the system can, so that a kill leaves both whole."""
+    if sys.platform != "win32":
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        one, other = os.fsencode(first), os.fsencode(second)
+        current_folder, swap = -100, 2  # AT_FDCWD; RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
+        if hasattr(libc, "renameat2"):
+            if libc.renameat2(current_folder, one, current_folder, other, swap) == 0:
+                return
+        elif hasattr(libc, "renamex_np") and libc.renamex_np(one, other, swap) == 0:
+            return
+    aside = second.with_name(f".{second.name}.previous-{os.urandom(4).hex()}")
+    second.rename(aside)
+    try:
+        first.rename(second)
+    except OSError:
+        aside.rename(second)
+        raise
+    aside.rename(first)

@@ -1,0 +1,169 @@
+"""The compile result: all that is known about one model on one target."""
+
+from collections.abc import Callable
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from msgspec import Struct
+
+from workbench.core.layout import Natural, Positive, Shape, WeightForm
+from workbench.core.program import Buffer, Kernel, Phase
+from workbench.core.target import Target
+
+FORMAT_VERSION = 1
+Kind = Literal["weight", "kv", "state", "activation"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+Part = Literal["all", "decoder", "vision"]
+INPUT_ARENA, OUTPUT_ARENA, SCRATCH_ARENA = "arena.input", "arena.output", "arena.scratch"
+
+
+class Region(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """A named, aligned byte range of device memory. An arena is a region of uint8 elements."""
+
+    name: str
+    device: Natural
+    kind: Kind
+    offset: Natural
+    size: Natural
+    format: str
+    shape: Shape
+    elements: Natural
+    padding_bytes: Natural
+    form: WeightForm
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """The choices that a compile was given, under `compile_model`'s names.
+
+    None leaves the choice to the model, its checkpoint or the target. A result's `settings` has
+    the sizes and formats that were used; its `requested` has them as they were given.
+    """
+
+    batch: Positive = 1
+    context: Positive | None = None
+    prefill: Positive | None = None
+    layers: Positive | None = None
+    part: Part = "all"
+    images: Positive | None = None
+    image_size: Positive | None = None
+    page_size: Positive | None = None
+    weight_format: str | None = None
+    kv_format: str | None = None
+    activation_format: str | None = None
+    encode: tuple[str, ...] = ()
+    fuse: bool = True
+    reuse: bool = True
+
+
+class Source(Struct, frozen=True, omit_defaults=True):
+    """What was compiled: enough to compile it again, with no path of any machine.
+
+    `config` is the JSON text of the model's config or of the hand-written sequence.
+    """
+
+    kind: Literal["preset", "hub", "file", "sequence", "plena"]
+    config: str = ""
+    hub_id: str | None = None
+
+
+class TensorLayout(Struct, frozen=True):
+    """A region's shape as the model has it and as it is stored, and its form."""
+
+    logical_shape: Shape
+    storage_shape: Shape
+    form: WeightForm
+
+
+class PhaseTotals(Struct, frozen=True):
+    """Sums over a phase's kernels: exact `flops` and `bytes`, modelled `seconds`."""
+
+    flops: int
+    bytes: int
+    seconds: float
+
+
+class CompileResult(Struct, kw_only=True, dict=True):
+    """Regions in order of offset; buffers and kernels by phase, in the order that they run."""
+
+    format_version: int = FORMAT_VERSION
+    model: str
+    source: Source
+    target: Target
+    settings: Settings
+    requested: Settings
+    params: Natural
+    active_params: Natural
+    regions: tuple[Region, ...]
+    phases: tuple[Phase, ...] = ()
+    buffers: tuple[Buffer, ...] = ()
+    kernels: tuple[Kernel, ...] = ()
+    constants: dict[str, bytes] = {}
+    """Values of the weight regions that no checkpoint holds, as stored."""
+    unpriced: tuple[str, ...] = ()
+    """Ops with no cost rule: their bytes are counted, their FLOPs are not."""
+    notes: tuple[str, ...] = ()
+    """Assumptions behind the figures."""
+    warnings: tuple[str, ...] = ()
+
+    @cached_property
+    def attachments(self) -> list[Callable[[Path], None]]:
+        """What `save` calls to put further files, such as the image, beside `result.json`."""
+        return []
+
+    @property
+    def hbm_addrs(self) -> dict[str, int]:
+        return {region.name: region.offset for region in self.regions}
+
+    @property
+    def hbm_sizes(self) -> dict[str, int]:
+        return {region.name: region.size for region in self.regions}
+
+    @property
+    def tensor_layouts(self) -> dict[str, TensorLayout]:
+        return {
+            r.name: TensorLayout(r.shape, r.form.layout.storage_shape(r.shape), r.form)
+            for r in self.regions
+        }
+
+    @property
+    def total_bytes(self) -> int:
+        """The end of the last region."""
+        return max((region.end for region in self.regions), default=0)
+
+    @property
+    def fits(self) -> bool:
+        return self.total_bytes <= self.target.memory.capacity
+
+    def bytes_by_kind(self) -> dict[Kind, int]:
+        sizes = dict.fromkeys(KINDS, 0)
+        for region in self.regions:
+            sizes[region.kind] += region.size
+        return sizes
+
+    def phase_kernels(self, phase: str) -> list[Kernel]:
+        """A phase's kernels in order: the list that a buffer's `first` and `last` index."""
+        return [kernel for kernel in self.kernels if kernel.phase == phase]
+
+    def phase_totals(self, phase: str) -> PhaseTotals:
+        kernels = self.phase_kernels(phase)
+        return PhaseTotals(
+            sum(kernel.flops for kernel in kernels),
+            sum(kernel.bytes for kernel in kernels),
+            sum(kernel.seconds for kernel in kernels),
+        )
+
+    def save(self, folder: str | PathLike[str]) -> Path:
+        """Write the build, whole or not at all. Only an earlier build is ever replaced."""
+        from workbench.core.build import save
+
+        return save(self, Path(folder))
+
+    def __repr__(self) -> str:
+        counts: dict[str, Any] = {"regions": len(self.regions), "kernels": len(self.kernels)}
+        return f"<CompileResult {self.model!r} on {self.target.name!r} {counts}>"

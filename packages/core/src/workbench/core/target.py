@@ -1,0 +1,105 @@
+"""What a target is: the figures of one device. Sizes are bytes and rates are per second."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from workbench.core.dtypes import dtype
+from workbench.core.layout import BlockOrder, Natural, Positive
+
+TARGET_FORMAT_VERSION = 1
+Rate = Annotated[float, Meta(ge=1, le=1e30)]
+_Side = Annotated[int, Meta(ge=1, le=1 << 20)]
+
+
+class _Table(Struct, frozen=True, forbid_unknown_fields=True):
+    """A table of the target file."""
+
+
+class Memory(_Table, frozen=True):
+    """Device memory. Regions start at multiples of `alignment` and fill rows of `row_bytes`."""
+
+    capacity: Positive
+    bandwidth: Rate
+    alignment: _Side = 256
+    row_bytes: _Side = 1
+    dram: str | None = None
+    """The DRAM device whose timing the simulator uses; with none, all traffic runs at peak."""
+    hashed: bool = False
+    """Whether the controller hashes addresses over channels and banks."""
+
+
+class Compute(_Table, frozen=True):
+    """Peak operations a second by dtype, two per multiply-add, and the matrix unit's shape."""
+
+    peak: dict[str, Rate]
+    tile: tuple[_Side, _Side, _Side] = (1, 1, 1)
+    """The m, n and k that a matrix product is padded to."""
+    sram: Natural = 0
+    """On-chip bytes that hold tiles; 0 is not modelled."""
+    launch_seconds: Annotated[float, Meta(ge=0, le=10)] = 0.0
+
+
+class Host(_Table, frozen=True):
+    """The link to the host, each way."""
+
+    bandwidth: Rate | None = None
+
+
+class Formats(_Table, frozen=True):
+    """The formats used where neither a flag nor the checkpoint chooses."""
+
+    weight: str = "bf16"
+    kv: str = "bf16"
+    activation: str = "bf16"
+
+
+class LayoutPreferences(_Table, frozen=True):
+    """How the device wants matrices stored.
+
+    `scale_axis` is the axis of a weight that runs along a stored row, and so the one that a
+    format's blocks follow: the one that a product sums over, or the one that it outputs.
+    """
+
+    weight_tile: tuple[_Side, _Side] = (1, 1)
+    block_order: BlockOrder = BlockOrder.ROW_MAJOR
+    scale_axis: Literal["reduction", "output"] = "reduction"
+    activation_multiple: _Side = 1
+    """Rows of activations and KV stores are padded to a multiple of this many elements."""
+
+
+class Target(_Table, frozen=True, kw_only=True):
+    """One device. `sources` says, by dotted key, where each figure comes from."""
+
+    format_version: int = TARGET_FORMAT_VERSION
+    name: str
+    description: str = ""
+    memory: Memory
+    compute: Compute
+    host: Host = Host()
+    formats: Formats = Formats()
+    layout: LayoutPreferences = LayoutPreferences()
+    sources: dict[str, str] = {}
+
+    def rate_dtype(self, *wanted: str) -> str:
+        """The first of `wanted` that has a peak rate here.
+
+        Failing that, the narrowest float rate that is at least as wide as the last of them, or
+        else the widest there is.
+        """
+        peak = self.compute.peak
+        for name in wanted:
+            if name in peak:
+                return name
+        floats = [name for name in peak if dtype(name).category == "float"] or list(peak)
+        by_width = sorted(floats, key=lambda name: (dtype(name).bits, name))
+        wide_enough = (name for name in by_width if dtype(name).bits >= dtype(wanted[-1]).bits)
+        return next(wide_enough, by_width[-1])
+
+    def roofline(
+        self, flops: int, size_bytes: int, dtype_name: str
+    ) -> tuple[float, Literal["compute", "memory"]]:
+        """The least time for some work, and what sets it."""
+        computing = flops / self.compute.peak[self.rate_dtype(dtype_name)]
+        moving = size_bytes / self.memory.bandwidth
+        return (computing, "compute") if computing > moving else (moving, "memory")

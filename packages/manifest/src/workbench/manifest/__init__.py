@@ -1,0 +1,1 @@
+"""What each accelerator op means and the least it can cost."""
