@@ -8,6 +8,7 @@ from workbench.core.layout import BlockOrder, Layout, WeightForm
 from workbench.core.program import Buffer, Kernel
 from workbench.core.result import CompileResult, Region
 from workbench.core.target import Target
+from workbench.core.targets import load_target
 from workbench.core.views import TensorView
 
 __all__ = [
@@ -29,5 +30,6 @@ __all__ = [
     "dtype",
     "element_size_bytes",
     "load",
+    "load_target",
     "parse_format",
 ]

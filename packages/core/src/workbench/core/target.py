@@ -9,11 +9,83 @@ from workbench.core.layout import BlockOrder, Natural, Positive
 
 TARGET_FORMAT_VERSION = 1
 Rate = Annotated[float, Meta(ge=1, le=1e30)]
+Dataflow = Literal["ws", "os", "is"]
+"""What stays in a systolic array's cells: the weight, the output or the input."""
 _Side = Annotated[int, Meta(ge=1, le=1 << 20)]
+_Share = Annotated[float, Meta(ge=1e-6, le=1)]
+_Count = Annotated[int, Meta(ge=1, le=1024)]
+_Cycles = Annotated[int, Meta(ge=0, le=1 << 24)]
+DramField = Literal["column", "channel", "bank", "group", "rank", "row"]
 
 
 class _Table(Struct, frozen=True, forbid_unknown_fields=True):
     """A table of the target file."""
+
+
+class Dram(_Table, frozen=True, kw_only=True, cache_hash=True):
+    """A DRAM device and its controller. Timings have their JEDEC names and count clock cycles."""
+
+    capacity: Positive
+    clock: Rate
+    channels: _Count
+    ranks: _Count = 1
+    bank_groups: _Count = 1
+    banks: _Count
+    """In each bank group."""
+    row_bytes: _Side
+    request_bytes: _Side = 64
+    burst: _Count
+    """Cycles for which one request holds a channel's data bus."""
+    address_order: tuple[DramField, ...] = ("column", "channel", "group", "bank", "rank", "row")
+    """The fields of an address, lowest first."""
+    queue: _Count = 32
+    """Requests in a channel's read queue, and in its write buffer."""
+    bank_queue: _Count = 8
+    cl: _Cycles
+    cwl: _Cycles
+    t_rcd: _Cycles
+    t_rp: _Cycles
+    t_ras: _Cycles
+    t_ccd_s: _Cycles
+    t_ccd_l: _Cycles
+    t_rrd_s: _Cycles
+    t_rrd_l: _Cycles
+    t_faw: _Cycles
+    t_wtr_s: _Cycles
+    t_wtr_l: _Cycles
+    t_wr: _Cycles
+    t_rtp: _Cycles
+    t_rtrs: _Cycles
+    t_rfc: _Cycles
+    t_refi: _Cycles
+
+    def __post_init__(self) -> None:
+        counts = {"column": 2, "channel": self.channels, "bank": self.banks}
+        counts |= {"group": self.bank_groups, "rank": self.ranks}
+        needed = {field for field, count in counts.items() if count > 1} | {"row"}
+        order = self.address_order
+        if len(set(order)) < len(order) or not needed <= set(order) or order[-1] != "row":
+            raise ValueError(
+                f"address_order must name {', '.join(sorted(needed))} once each, with row last"
+            )
+        if self.row_bytes % self.request_bytes:
+            raise ValueError("row_bytes must be a multiple of request_bytes")
+        if self.t_rfc >= self.t_refi:
+            raise ValueError("t_rfc must be less than t_refi")
+
+    @property
+    def peak_bandwidth(self) -> float:
+        return self.channels * self.request_bytes * self.clock / self.burst
+
+
+class Array(_Table, frozen=True, kw_only=True):
+    """The matrix unit as `count` systolic arrays, each cell doing one multiply-add a cycle."""
+
+    rows: _Side
+    columns: _Side
+    count: _Side = 1
+    dataflow: Dataflow = "ws"
+    clock: Rate
 
 
 class Memory(_Table, frozen=True):
@@ -23,10 +95,12 @@ class Memory(_Table, frozen=True):
     bandwidth: Rate
     alignment: _Side = 256
     row_bytes: _Side = 1
-    dram: str | None = None
-    """The DRAM device whose timing the simulator uses; with none, all traffic runs at peak."""
+    dram: str | Dram | None = None
+    """The device, by name or parameters, whose timing sets the share of `bandwidth` reached."""
     hashed: bool = False
     """Whether the controller hashes addresses over channels and banks."""
+    sustained: _Share = 1.0
+    """The largest share of `bandwidth` that any traffic reaches."""
 
 
 class Compute(_Table, frozen=True):
@@ -38,6 +112,9 @@ class Compute(_Table, frozen=True):
     sram: Natural = 0
     """On-chip bytes that hold tiles; 0 is not modelled."""
     launch_seconds: Annotated[float, Meta(ge=0, le=10)] = 0.0
+    sustained: dict[str, _Share] = {}
+    """The share of each peak that long kernels reach; 1 for a dtype that is not listed."""
+    array: Array | None = None
 
 
 class Host(_Table, frozen=True):

@@ -1,0 +1,90 @@
+"""Finding a target or a DRAM device by name or path, and checking it."""
+
+from functools import cache
+from os import PathLike, fspath
+from os.path import isfile
+from pathlib import Path
+from typing import Any
+
+from workbench.core.errors import WorkbenchError, unknown
+from workbench.core.files import read_text
+from workbench.core.target import TARGET_FORMAT_VERSION, Dram, Target
+from workbench.core.targets.tables import canonical_key, read_table
+
+MAX_TARGET_BYTES = 1 << 20
+_HERE = Path(__file__).parent
+
+
+def load_target(target: str | PathLike[str] | Target) -> Target:
+    """A built-in target by name, or the one in a TOML file. A name wins over a file."""
+    if isinstance(target, Target):
+        return target
+    text = fspath(target)
+    if isinstance(target, str):
+        builtin = _builtin_files().get(text.strip().lower().replace("_", "-"))
+        if builtin:
+            return _read_target(builtin)
+        is_path = text.lower().endswith(".toml") or "/" in text or "\\" in text or isfile(text)  # noqa: PTH113
+        if not is_path:
+            raise unknown("target", text, _builtin_files(), "'workbench targets' lists all")
+    return _read_target(Path(text))
+
+
+def builtin_targets() -> dict[str, Target]:
+    """Every built-in target, by name."""
+    return {name: _read_target(path) for name, path in _builtin_files().items()}
+
+
+def dram_device(device: str | Dram) -> Dram:
+    """The parameters of a built-in DRAM device; parameters are returned as they are."""
+    if isinstance(device, Dram):
+        return device
+    name = device.strip().lower()
+    if name not in _dram_devices():
+        raise unknown("DRAM device", device, _dram_devices())
+    return _dram_devices()[name]
+
+
+def target_from_table(raw: dict[str, Any]) -> Target:
+    """Check a parsed target file. The version comes first, since a newer one may have new keys."""
+    for key, version in raw.items():
+        if canonical_key(key) == "format_version" and str(version) != str(TARGET_FORMAT_VERSION):
+            raise WorkbenchError(
+                f"its format_version is {str(version)[:20]}, and this Workbench reads "
+                f"{TARGET_FORMAT_VERSION}; upgrade Workbench, or correct the version"
+            )
+    target = read_table(raw, Target)
+    if not target.name.strip():
+        raise WorkbenchError("key 'name' is empty; give the target a name")
+    if not target.compute.peak:
+        raise WorkbenchError("key 'compute.peak' is empty; give a rate, as in bf16 = \"1 TFLOP/s\"")
+    if target.memory.dram is not None:
+        dram_device(target.memory.dram)
+    return target
+
+
+def _read_target(path: Path) -> Target:
+    raw = _read_toml(path)
+    try:
+        return target_from_table(raw)
+    except WorkbenchError as error:
+        raise WorkbenchError(f"target file {path}: {error}") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    import tomllib  # Opening a build needs no TOML parser.
+
+    try:
+        return tomllib.loads(read_text(path, "target file", MAX_TARGET_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise WorkbenchError(f"target file {path} is not valid TOML: {error}") from None
+
+
+@cache
+def _builtin_files() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_HERE / "builtin").glob("*.toml"))}
+
+
+@cache
+def _dram_devices() -> dict[str, Dram]:
+    return {name: read_table(raw, Dram) for name, raw in _read_toml(_HERE / "dram.toml").items()}

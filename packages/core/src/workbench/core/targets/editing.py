@@ -1,0 +1,55 @@
+"""Changing one figure of a target, and writing a target as a file."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from workbench.core.dtypes import dtype
+from workbench.core.errors import WorkbenchError
+from workbench.core.target import Target
+from workbench.core.targets.catalogue import dram_device, target_from_table
+from workbench.core.targets.tables import canonical_key
+
+_BY_DTYPE = (["compute", "peak"], ["compute", "sustained"])
+
+
+def with_field(target: Target, key: str, value: object, source: str = "set by the user") -> Target:
+    """A copy with one dotted key changed. The value may be anything that a file could hold."""
+    *parents, last = (canonical_key(part) for part in key.split("."))
+    if parents in _BY_DTYPE:
+        last = dtype(last).name
+    raw = table = msgspec.to_builtins(target)
+    if parents == ["memory", "dram"] and target.memory.dram:
+        raw["memory"]["dram"] = msgspec.to_builtins(dram_device(target.memory.dram))
+    for parent in parents:
+        table[parent] = table.get(parent) or {}
+        table = table[parent]
+        if not isinstance(table, dict):
+            raise WorkbenchError(f"unknown key {key!r}: {parent!r} holds a value, not a table")
+    if parents and parents[0] != "sources":
+        raw["sources"][".".join((*parents, last))] = source
+    table[last] = value
+    return target_from_table(raw)
+
+
+def target_toml(target: Target) -> str:
+    """The text of a file that loads as this target."""
+    return "\n".join(_table_lines(msgspec.to_builtins(target), "")) + "\n"
+
+
+def _table_lines(table: dict[str, Any], prefix: str) -> Iterator[str]:
+    for key, value in table.items():
+        if value is not None and not isinstance(value, dict):
+            yield f"{key if re.fullmatch(r'[a-z0-9_]+', key) else _literal(key)} = {_literal(value)}"
+    for key, value in table.items():
+        if isinstance(value, dict) and any(item is not None for item in value.values()):
+            yield f"\n[{prefix}{key}]"
+            yield from _table_lines(value, f"{prefix}{key}.")
+
+
+def _literal(value: object) -> str:
+    """JSON's scalars and lists are TOML's too, except that TOML escapes the delete character."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,0 +1,100 @@
+"""Turning TOML as people write it, with units, aliases and any letter case, into typed tables."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, get_args
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import FieldInfo
+
+from workbench.core.dtypes import dtype
+from workbench.core.errors import WorkbenchError, unknown
+from workbench.core.formats import parse_format
+from workbench.core.units import parse_bytes, parse_rate, parse_seconds
+
+T = TypeVar("T", bound=Struct)
+
+
+def _sides(text: str) -> list[str]:
+    return re.split(r"\s*[x×,]\s*", text.lower().strip("[]() "))
+
+
+def _word(text: str) -> str:
+    return text.strip().lower()
+
+
+_TEXT_READERS: dict[str, Callable[[str], object]] = {
+    **dict.fromkeys(("capacity", "alignment", "row_bytes", "request_bytes", "sram"), parse_bytes),
+    **dict.fromkeys(("bandwidth", "clock", "peak"), parse_rate),
+    **dict.fromkeys(("tile", "weight_tile"), _sides),
+    **dict.fromkeys(("weight", "kv", "activation"), lambda text: parse_format(text).name),
+    **dict.fromkeys(("name", "description"), str),
+    "launch_seconds": parse_seconds,
+    "block_order": lambda text: _word(text).replace("_", "-"),
+}
+"""How text is read, by the key that holds it. Any other text is a word in any letter case."""
+
+
+def read_table(raw: dict[str, Any], kind: type[T], prefix: str = "") -> T:
+    """A table as a `kind`. `prefix` is its dotted place in the file, for errors."""
+    fields = _fields(kind)
+    values: dict[str, Any] = {}
+    for written, value in raw.items():
+        key = canonical_key(written)
+        if key not in fields:
+            raise unknown("key", prefix + written, [prefix + name for name in fields])
+        if key in values:
+            raise WorkbenchError(f"key {prefix + key!r} is given twice; remove one")
+        values[key] = _read_field(value, fields[key], prefix + key)
+    for key, field in fields.items():
+        if field.required and key not in values:
+            raise WorkbenchError(f"key {prefix + key!r} is missing; add it")
+    try:
+        return kind(**values)
+    except ValueError as error:
+        raise WorkbenchError(f"{prefix}{error}") from None
+
+
+def canonical_key(written: str) -> str:
+    return _word(written).replace("-", "_")
+
+
+@cache
+def _fields(kind: type[Struct]) -> dict[str, FieldInfo]:
+    return {field.name: field for field in msgspec.structs.fields(kind)}
+
+
+def _read_field(value: Any, field: FieldInfo, path: str) -> Any:
+    if isinstance(value, dict):
+        for option in (field.type, *get_args(field.type)):
+            if isinstance(option, msgspec.StructMeta) and issubclass(option, Struct):
+                return read_table(value, option, f"{path}.")
+    try:
+        return msgspec.convert(_tidy(value, field.name), field.type, strict=False)
+    except (msgspec.ValidationError, WorkbenchError) as error:
+        cause = str(error).partition(" - at `$")[0].replace("`object`", "a table")
+        raise WorkbenchError(f"key {path!r}: {cause[:1].lower()}{cause[1:]}") from None
+
+
+def _tidy(value: Any, key: str) -> Any:
+    if key == "sources" and isinstance(value, dict):
+        return _dotted(value)
+    if isinstance(value, dict):
+        by_dtype = {dtype(name).name: _tidy(item, key) for name, item in value.items()}
+        if len(by_dtype) < len(value):
+            raise WorkbenchError("a dtype is given twice, under two of its names; remove one")
+        return by_dtype
+    if isinstance(value, list):
+        return [_word(item) if isinstance(item, str) else item for item in value]
+    return _TEXT_READERS.get(key, _word)(value) if isinstance(value, str) else value
+
+
+def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Undo the nesting that TOML gives to a dotted key written without quotes."""
+    flat: dict[str, Any] = {}
+    for written, value in table.items():
+        key = prefix + canonical_key(written)
+        flat |= _dotted(value, f"{key}.") if isinstance(value, dict) else {key: value}
+    return flat

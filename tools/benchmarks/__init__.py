@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy figures. `python -m tools.benchmarks [NAME...]` prints them."""
