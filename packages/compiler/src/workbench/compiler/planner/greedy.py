@@ -1,0 +1,117 @@
+"""One-pass planners. Each takes buffers in order of first step and returns their offsets."""
+
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable, Sequence
+from heapq import heappop, heappush
+from itertools import accumulate
+
+from workbench.compiler.planner.lifetimes import Lifetime, height
+
+_PAIRS_AT_LEAST = 1_000_000
+_PAIRS_PER_BUFFER = 20
+
+
+def plan_greedily(buffers: Sequence[Lifetime]) -> list[int]:
+    """Largest first, unless so many buffers overlap that it would take quadratic time.
+
+    Then the long-lived ones, which cause most overlaps, get a band of their own at the bottom.
+    """
+    counts = _later_overlaps(buffers)
+    allowed = max(_PAIRS_AT_LEAST, _PAIRS_PER_BUFFER * len(buffers))
+    if sum(counts) <= allowed:
+        return _largest_first(buffers)
+    by_count = sorted(range(len(buffers)), key=counts.__getitem__)
+    cut = bisect_right(list(accumulate(counts[member] for member in by_count)), allowed // 2)
+    banded, base = [0] * len(buffers), 0
+    for members, plan in ((by_count[cut:], _in_time_order), (by_count[:cut], _largest_first)):
+        members.sort()
+        band = [buffers[member] for member in members]
+        offsets = plan(band)
+        for member, offset in zip(members, offsets, strict=True):
+            banded[member] = base + offset
+        base += height(band, offsets)
+    return min(banded, _in_time_order(buffers), key=lambda offsets: height(buffers, offsets))
+
+
+def _later_overlaps(buffers: Sequence[Lifetime]) -> list[int]:
+    """How many of the buffers that follow each one start while it is live."""
+    firsts = [first for first, _, _ in buffers]
+    return [bisect_right(firsts, last) - at - 1 for at, (_, last, _) in enumerate(buffers)]
+
+
+def _largest_first(buffers: Sequence[Lifetime]) -> list[int]:
+    order = sorted(range(len(buffers)), key=lambda member: -buffers[member][2])
+    return first_fit(buffers, order)
+
+
+def first_fit(buffers: Sequence[Lifetime], order: Iterable[int]) -> list[int]:
+    """Put each buffer in turn at the lowest offset that is free for its whole life."""
+    neighbours: list[list[int]] = [[] for _ in buffers]
+    for member, count in enumerate(_later_overlaps(buffers)):
+        later = range(member + 1, member + 1 + count)
+        neighbours[member] += later
+        for other in later:
+            neighbours[other].append(member)
+    offsets, ends = [0] * len(buffers), [0] * len(buffers)
+    for member in order:
+        offset, size = 0, buffers[member][2]
+        placed = filter(ends.__getitem__, neighbours[member])
+        for other in sorted(placed, key=offsets.__getitem__):
+            if offsets[other] >= offset + size:
+                break
+            if ends[other] > offset:
+                offset = ends[other]
+        offsets[member], ends[member] = offset, offset + size
+    return offsets
+
+
+def _in_time_order(buffers: Sequence[Lifetime]) -> list[int]:
+    """Allocate and free as a run-time allocator would."""
+    heap = _Heap()
+    live: list[tuple[int, int, int]] = []
+    offsets: list[int] = []
+    for first, last, size in buffers:
+        while live and live[0][0] < first:
+            heap.free(*heappop(live)[1:])
+        offsets.append(heap.allocate(size))
+        heappush(live, (last, offsets[-1], offsets[-1] + size))
+    return offsets
+
+
+class _Heap:
+    """A best-fit allocator whose holes merge when they touch."""
+
+    def __init__(self) -> None:
+        self._top = 0
+        self._holes: list[tuple[int, int]] = []  # (size, start), sorted
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+
+    def allocate(self, size: int) -> int:
+        at = bisect_left(self._holes, (size, 0))
+        if at == len(self._holes):
+            self._top += size
+            return self._top - size
+        start = self._holes[at][1]
+        end = self._take(start)
+        if start + size < end:
+            self.free(start + size, end)
+        return start
+
+    def free(self, start: int, end: int) -> None:
+        if start in self._start_of:
+            start = self._start_of[start]
+            self._take(start)
+        if end in self._end_of:
+            end = self._take(end)
+        if end == self._top:
+            self._top = start
+        else:
+            self._end_of[start], self._start_of[end] = end, start
+            insort(self._holes, (end - start, start))
+
+    def _take(self, start: int) -> int:
+        """Remove the hole at `start`, and return its end."""
+        end = self._end_of.pop(start)
+        del self._start_of[end], self._holes[bisect_left(self._holes, (end - start, start))]
+        return end
