@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from workbench.core.program import MatMul
+from workbench.core.units import round_up
 
 
 class TensorArg(Struct, frozen=True):
@@ -19,6 +20,19 @@ class TensorArg(Struct, frozen=True):
     @property
     def elements(self) -> int:
         return prod(self.shape)
+
+    @classmethod
+    def of(cls, tensor: Any, with_values: bool = False) -> "TensorArg":
+        """Describe a torch tensor. One on the meta device has no values to give."""
+        values = tensor.tolist() if with_values and not tensor.is_meta else None
+        return cls(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), values)
+
+    def flat_values(self) -> list[Any]:
+        """`values` in row-major order."""
+        level = [self.values]
+        for _ in self.shape:
+            level = [item for row in level for item in row]
+        return level
 
 
 class Work(Struct, frozen=True):
@@ -37,3 +51,12 @@ class Work(Struct, frozen=True):
     writes: Mapping[str, int] = {}
     matmuls: tuple[MatMul, ...] = ()
     matmul_flops: int = 0
+
+    def hardware_flops(self, tile: tuple[int, int, int] = (1, 1, 1)) -> int:
+        """The work issued once every product is padded to a matrix unit's m, n and k."""
+        m, n, k = tile
+        issued = sum(
+            2 * each.count * round_up(each.m, m) * round_up(each.n, n) * round_up(each.k, k)
+            for each in self.matmuls
+        )
+        return self.flops - self.matmul_flops + issued

@@ -1,0 +1,141 @@
+"""Ops for the matrix unit: products, convolutions and attention."""
+
+from collections.abc import Mapping
+from math import prod
+
+from workbench.core.program import MatMul
+from workbench.manifest.aten.terms import Cost, Operands, each
+from workbench.manifest.expression import broadcast
+from workbench.manifest.visibility import attention_flops, visible
+from workbench.manifest.work import TensorArg, Work
+
+
+def _dense(matmuls: list[MatMul], other_flops: int, reads: Mapping[str, int]) -> Work:
+    flops = sum(2 * each.count * each.m * each.n * each.k for each in matmuls)
+    return Work(flops + other_flops, reads, matmuls=tuple(matmuls), matmul_flops=flops)
+
+
+def _matmul(left: TensorArg, right: TensorArg) -> MatMul:
+    *left_batch, m, k = (1, *left.shape) if len(left.shape) == 1 else left.shape
+    *right_batch, _, n = (*right.shape, 1) if len(right.shape) == 1 else right.shape
+    count = prod(right_batch)
+    products = prod(broadcast(tuple(left_batch), tuple(right_batch)) or ())
+    return MatMul(count, products // (count or 1) * m, n, k)
+
+
+def _product(left: str, right: str) -> Cost:
+    return lambda op: _dense(
+        [_matmul(op[left], op[right])], op.result.elements * bool(op["bias"]), {}
+    )
+
+
+def _accumulating(left: str, right: str) -> Cost:
+    """beta × self + alpha × (left @ right). With beta at 0, `self` is not read."""
+
+    def cost(op: Operands) -> Work:
+        adds = op["beta"] != 0
+        per_output = op.scales("alpha") + adds * (1 + op.scales("beta"))
+        reads = {} if adds else {"self": 0}
+        return _dense([_matmul(op[left], op[right])], per_output * op.result.elements, reads)
+
+    return cost
+
+
+def _linear(op: Operands) -> Work:
+    *_, n, k = (1, *op["weight"].shape)
+    matmul = MatMul(1, prod(op.source.shape[:-1]), n, k)
+    return _dense([matmul], op.result.elements * bool(op["bias"]), {})
+
+
+def _grouped_product(op: Operands) -> Work:
+    """A two-dimensional operand is cut into groups, so each of its rows meets one matrix."""
+    left, right = op.source.shape, op["mat2"].shape
+    count = left[0] if len(left) == len(right) == 3 else 1
+    return _dense([MatMul(count, left[-2], right[-1], left[-1])], 0, {})
+
+
+def _as_product(op: Operands, output: TensorArg) -> MatMul:
+    """A convolution as one product for each group. Taps on padding count, as they are issued."""
+    groups, (channels, per_group, *window) = op["groups"], op["weight"].shape
+    placed = op.source if op["transposed"] else output
+    places, wide, narrow = placed.elements // channels, per_group * prod(window), channels // groups
+    n, k = (wide, narrow) if op["transposed"] else (narrow, wide)
+    return MatMul(groups, places, n, k)
+
+
+def _convolution(op: Operands) -> Work:
+    return _dense([_as_product(op, op.result)], op.result.elements * bool(op["bias"]), {})
+
+
+def _convolution_backward(op: Operands) -> Work:
+    forward = _as_product(op, op["grad_output"])
+    for_input, for_weight, for_bias = op["output_mask"]
+    matmuls = [MatMul(forward.count, forward.m, forward.k, forward.n)] * for_input
+    matmuls += [MatMul(forward.count, forward.k, forward.n, forward.m)] * for_weight
+    unread = {"weight": not for_input, "input": not for_weight}
+    reads = {name: 0 for name, skipped in unread.items() if skipped}
+    return _dense(matmuls, op["grad_output"].elements * for_bias, reads)
+
+
+def _attention(op: Operands, backward: bool) -> Work:
+    """Torch aligns a causal mask at the top left, so keys past the last query are never read."""
+    query, key, value = op["query"], op["key"], op["value"]
+    *_, queries, key_width = query.shape
+    *_, keys, value_width = value.shape
+    heads, kv_heads = prod(query.shape[:-2]), prod(key.shape[:-2])
+    seen = min(queries, keys) if op["is_causal"] else keys
+    hidden = seen * seen - visible(seen, seen, right=0).scores if op["is_causal"] else 0
+    scores, rows = heads * (queries * seen - hidden), heads * queries * bool(keys)
+    stacked = heads // (kv_heads or 1) * queries
+    matmuls = [
+        MatMul(kv_heads, stacked, keys, key_width),
+        MatMul(kv_heads, stacked, value_width, keys),
+    ]
+    matmul_flops = 2 * scores * (key_width + value_width)
+    flops = attention_flops(scores, rows, key_width, value_width)
+    if backward:
+        # The scores are made again; then come the gradients of the weights, V, Q and K.
+        matmuls[1:] = [
+            MatMul(kv_heads, stacked, keys, value_width),
+            MatMul(kv_heads, keys, value_width, stacked),
+            MatMul(kv_heads, stacked, key_width, keys),
+            MatMul(kv_heads, keys, key_width, stacked),
+        ]
+        matmul_flops = 2 * scores * (3 * key_width + 2 * value_width)
+        flops = matmul_flops + 6 * scores + 2 * rows * value_width
+    flops += scores * bool(op["attn_mask"] or op["attn_bias"])
+    reads = {"key": kv_heads * seen * key_width, "value": kv_heads * seen * value_width}
+    return Work(flops, reads, matmuls=tuple(matmuls), matmul_flops=matmul_flops)
+
+
+def _triangular_solve(op: Operands) -> Work:
+    """Substitution: for each right-hand side, a multiply-add for each entry off the diagonal."""
+    side = op.source.shape[-1]
+    return Work(op.result.elements * (side - bool(op["unitriangular"])))
+
+
+_ATTENTION = (
+    "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_fused_attention_overrideable",
+    "scaled_dot_product_attention",
+)
+
+COSTS: dict[str, Cost] = {
+    **each("mm bmm _int_mm _scaled_mm", _product("self", "mat2")),
+    **each("matmul vdot", _product("self", "other")),
+    "mv": _product("self", "vec"),
+    "dot": _product("self", "tensor"),
+    "linear": _linear,
+    "addmm": _accumulating("mat1", "mat2"),
+    "addmv": _accumulating("mat", "vec"),
+    **each("addbmm baddbmm", _accumulating("batch1", "batch2")),
+    "_grouped_mm": _grouped_product,
+    "linalg_solve_triangular": _triangular_solve,
+    **each("convolution _convolution", _convolution),
+    "convolution_backward": _convolution_backward,
+    **each(" ".join(_ATTENTION), lambda op: _attention(op, backward=False)),
+    **{f"{name}_backward": lambda op: _attention(op, backward=True) for name in _ATTENTION[:-1]},
+}

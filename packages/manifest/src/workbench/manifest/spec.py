@@ -1,0 +1,138 @@
+"""An entry: one op's signature, effects, cost, reference and workloads."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from workbench.core.dtypes import packed_bytes
+from workbench.core.errors import WorkbenchError
+from workbench.manifest.call import Args, Call, checked_call
+from workbench.manifest.lazy import torch
+from workbench.manifest.signature import Constraint, Option, Tensor
+from workbench.manifest.work import TensorArg, Work
+from workbench.manifest.workload import Workload
+
+Status = Literal["spec-only", "implemented"]
+
+
+class Roofline(Struct, frozen=True):
+    """The least that a call computes and moves, exactly. `dtype` is whose peak rate applies."""
+
+    flops: int
+    in_const_bytes: int
+    in_bytes: int
+    out_bytes: int
+    dtype: str
+
+    @property
+    def bytes(self) -> int:
+        return self.in_const_bytes + self.in_bytes + self.out_bytes
+
+    @property
+    def intensity(self) -> float:
+        """FLOPs per byte."""
+        return self.flops / self.bytes if self.bytes else 0.0
+
+
+class Entry(Struct, frozen=True, kw_only=True, dict=True):
+    """What an op means and the least it can cost."""
+
+    name: str
+    summary: str
+    inputs: tuple[Tensor, ...]
+    options: tuple[Option, ...] = ()
+    outputs: tuple[Tensor, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
+    obligations: tuple[str, ...] = ()
+    """What the caller has to ensure, because no check of the signature can."""
+    formula: str
+    """`cost`, in words."""
+    cost: Callable[[Call], Work]
+    rate: str = ""
+    """The argument whose dtype sets the peak rate, or that dtype; by default the first input."""
+    compute: Callable[..., Any] | None = None
+    """The torch reference. It gets every argument by name, and returns its outputs, if any."""
+    rows: Callable[[], Iterable[Workload]] = tuple
+    """Makes the workloads, when they are first asked for."""
+
+    @property
+    def status(self) -> Status:
+        """The simulator executes, from stored bytes, any entry that has a reference."""
+        return "implemented" if self.compute else "spec-only"
+
+    @cached_property
+    def writes(self) -> tuple[str, ...]:
+        """The names of the inputs that it writes."""
+        return tuple(spec.name for spec in self.inputs if spec.written)
+
+    @cached_property
+    def workloads(self) -> tuple[Workload, ...]:
+        return tuple(self.rows())
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """Every argument's name, in order, with what it is when not given."""
+        tensors = dict.fromkeys(spec.name for spec in self.inputs)
+        return tensors | {spec.name: spec.default for spec in self.options}
+
+    def with_defaults(self, args: Args) -> dict[str, Any]:
+        return self.defaults | {name: value for name, value in args.items() if value is not None}
+
+    def bind(self, args: Args, check: bool = True) -> Call:
+        """The call that `args` make. Unless `check` is false, they have to fit the signature."""
+        if not check:
+            return Call(self, args)
+        try:
+            return checked_call(self, args)
+        except WorkbenchError as error:
+            raise WorkbenchError(f"{self.name}: {error}") from None
+
+    def work(self, args: Args, check: bool = True) -> Work:
+        return self.cost(self.bind(args, check))
+
+    def roofline(self, args: Args) -> Roofline:
+        call = self.bind(args)
+        try:
+            work, outputs = self.cost(call), call.outputs
+        except WorkbenchError as error:
+            raise WorkbenchError(f"{self.name}: {error}") from None
+        constant = other = 0
+        for spec, tensor in call.tensors():
+            size_bytes = packed_bytes(work.reads.get(spec.name, tensor.elements), tensor.dtype)
+            constant += size_bytes * spec.constant
+            other += size_bytes * (not spec.constant)
+        outputs |= {spec.name: tensor for spec, tensor in call.tensors() if spec.written}
+        written = sum(
+            packed_bytes(work.writes.get(name, tensor.elements), tensor.dtype)
+            for name, tensor in outputs.items()
+        )
+        rate = call.dtype_of(self.rate or self.inputs[0].name)
+        return Roofline(work.flops, constant, other, written, rate)
+
+    def reference(self, check: bool = True, **args: Any) -> "tuple[torch.Tensor, ...]":
+        """Run the op on torch tensors: its outputs in order, with its effects made in place.
+
+        Without `check`, the arguments are trusted, and dtypes have to be given by name.
+        """
+        if self.compute is None:
+            raise WorkbenchError(f"{self.name} is spec-only: it has no reference to run")
+        if check:
+            checked = self.bind(self.describe_args(args)).args
+            args |= {spec.name: checked[spec.name] for spec in self.options}
+        outputs = self.compute(**self.with_defaults(args))
+        if outputs is None:
+            return ()
+        return outputs if isinstance(outputs, tuple) else (outputs,)
+
+    def describe_args(self, args: Args) -> dict[str, Any]:
+        """Torch arguments as the signature sees them."""
+        metadata = {spec.name for spec in self.inputs if spec.metadata}
+        described = dict(args)
+        for name, value in args.items():
+            if isinstance(value, torch.Tensor):
+                described[name] = TensorArg.of(value, with_values=name in metadata)
+            elif isinstance(value, torch.dtype):
+                described[name] = str(value)
+        return described
