@@ -7,17 +7,18 @@ from itertools import accumulate
 
 from workbench.compiler.planner.lifetimes import Lifetime, height
 
-_PAIRS_AT_LEAST = 1_000_000
-_PAIRS_PER_BUFFER = 20
+_PAIRS = 2_000_000
+"""How many overlapping pairs a whole plan may look at."""
 
 
-def plan_greedily(buffers: Sequence[Lifetime]) -> list[int]:
+def plan_greedily(buffers: Sequence[Lifetime], total: int) -> list[int]:
     """Largest first, unless so many buffers overlap that it would take quadratic time.
 
     Then the long-lived ones, which cause most overlaps, get a band of their own at the bottom.
+    `total` counts the buffers of the whole plan, which these are a part of.
     """
     counts = _later_overlaps(buffers)
-    allowed = max(_PAIRS_AT_LEAST, _PAIRS_PER_BUFFER * len(buffers))
+    allowed = len(buffers) * max(_PAIRS // total, 10)
     if sum(counts) <= allowed:
         return _largest_first(buffers)
     by_count = sorted(range(len(buffers)), key=counts.__getitem__)
@@ -31,6 +32,10 @@ def plan_greedily(buffers: Sequence[Lifetime]) -> list[int]:
             banded[member] = base + offset
         base += height(band, offsets)
     return min(banded, _in_time_order(buffers), key=lambda offsets: height(buffers, offsets))
+
+
+def overlapping_pairs(buffers: Sequence[Lifetime]) -> int:
+    return sum(_later_overlaps(buffers))
 
 
 def _later_overlaps(buffers: Sequence[Lifetime]) -> list[int]:

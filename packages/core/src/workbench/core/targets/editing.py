@@ -43,7 +43,8 @@ def target_toml(target: Target) -> str:
 def _table_lines(table: dict[str, Any], prefix: str) -> Iterator[str]:
     for key, value in table.items():
         if value is not None and not isinstance(value, dict):
-            yield f"{key if re.fullmatch(r'[a-z0-9_]+', key) else _literal(key)} = {_literal(value)}"
+            written = key if re.fullmatch(r"[a-z0-9_]+", key) else _literal(key)
+            yield f"{written} = {_literal(value)}"
     for key, value in table.items():
         if isinstance(value, dict) and any(item is not None for item in value.values()):
             yield f"\n[{prefix}{key}]"
