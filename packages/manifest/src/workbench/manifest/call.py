@@ -127,7 +127,7 @@ def checked_call(entry: Entry, args: Args) -> Call:
         if name not in entry.defaults:
             raise unknown("argument", name, entry.defaults)
     clean = {spec.name: _checked_tensor(spec, args.get(spec.name)) for spec in entry.inputs}
-    clean |= {spec.name: _checked_option(spec, args.get(spec.name)) for spec in entry.options}
+    clean |= {spec.name: checked_option(spec, args.get(spec.name)) for spec in entry.options}
     call = Call(entry, clean)
     for spec, _ in call.tensors():
         call.check_dtype(spec)
@@ -177,7 +177,7 @@ def _check_values(name: str, tensor: TensorArg) -> None:
         raise WorkbenchError(f"{name}'s values must all be {tensor.dtype} numbers")
 
 
-def _checked_option(spec: Option, value: Any) -> Any:
+def checked_option(spec: Option, value: Any) -> Any:
     if value is None:
         if spec.default is REQUIRED:
             raise WorkbenchError(f"the argument {spec.name} is missing; give {spec}")

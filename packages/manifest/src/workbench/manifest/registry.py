@@ -6,6 +6,7 @@ from pathlib import Path
 
 from workbench.core.errors import WorkbenchError, unknown
 from workbench.manifest.spec import Entry
+from workbench.manifest.validation import validate
 
 USER_FAMILY = "user"
 _registered: dict[str, Entry] = {}
@@ -40,15 +41,21 @@ def entry(name: str) -> Entry:
     return found
 
 
+def is_built_in(name: str) -> bool:
+    return name in _built_in()
+
+
 def family(name: str) -> str:
     """The family that an op belongs to: the name of its module, or "user"."""
-    return _built_in()[name][0] if name in _built_in() else USER_FAMILY
+    return _built_in()[name][0] if is_built_in(name) else USER_FAMILY
 
 
 def register(new: Entry) -> None:
     """Add a user's entry for this process. It replaces an earlier one of theirs of that name."""
-    if new.name in _built_in():
+    if is_built_in(new.name):
         raise WorkbenchError(f"{new.name} is a built-in op; give your entry another name")
+    if faults := validate(new):
+        raise WorkbenchError(str(faults[0]))
     _registered[new.name] = new
 
 

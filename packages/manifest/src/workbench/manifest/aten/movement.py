@@ -26,7 +26,7 @@ def _triangle(op: Operands, lower: bool) -> Work:
 
 
 VIEWS = each(
-    """alias as_strided broadcast_to chunk conj _conj detach diagonal expand expand_as flatten
+    """alias as_strided broadcast_to chunk conj _conj detach diagonal expand expand_as
     imag lift_fresh movedim narrow _neg_view permute real _reshape_alias select slice split
     split_with_sizes squeeze swapaxes t transpose unbind unflatten unfold _unsafe_view
     unsafe_split unsafe_split_with_sizes unsqueeze view view_as view_as_complex view_as_real""",

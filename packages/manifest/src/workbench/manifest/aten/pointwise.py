@@ -4,6 +4,7 @@ from workbench.core.dtypes import DTYPES
 from workbench.manifest.aten.terms import Cost, Operands, each
 from workbench.manifest.work import Work
 
+_COMPLEX = {name for name, row in DTYPES.items() if row.category == "complex"}
 _FLOPS_PER_ELEMENT = {
     1: """abs acos acosh angle asin asinh atan atan2 atanh bitwise_and bitwise_left_shift
         bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil clamp_max clamp_min
@@ -30,7 +31,7 @@ def _flat(flops: int) -> Cost:
 
 def _arithmetic(real: int, complex_: int) -> Cost:
     def cost(op: Operands) -> Work:
-        flops = complex_ if DTYPES[op.result.dtype].category == "complex" else real
+        flops = complex_ if op.result.dtype in _COMPLEX else real
         return Work(flops * (1 + op.scales("alpha")) * op.result.elements)
 
     return cost

@@ -31,8 +31,10 @@ def _norm(flops: int) -> Cost:
 
 
 def _batch_norm(op: Operands, training: bool) -> Work:
-    """Running statistics leave only the shift and the scale to do."""
-    return _norm(5 if training else 2)(op)
+    """Running statistics leave only the shift and the scale to do. Training updates them."""
+    statistics = [name for name in ("running_mean", "running_var") if training and op[name]]
+    flops = _norm(5 if training else 2)(op).flops
+    return Work(flops, writes={name: op[name].elements for name in statistics})
 
 
 def _norm_backward(flops: int) -> Cost:

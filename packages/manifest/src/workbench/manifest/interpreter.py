@@ -1,0 +1,82 @@
+"""Runs one step of a program on torch tensors. Floats are computed in float32."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from workbench.core.dtypes import DTYPES
+from workbench.core.errors import WorkbenchError
+from workbench.core.program import Step
+from workbench.core.views import TensorView
+from workbench.manifest.aten import aten_rule
+from workbench.manifest.lazy import torch
+from workbench.manifest.registry import find_entry
+
+_NON_FINITE = ("inf", "-inf", "nan")
+Runner = Callable[[dict[str, Any]], tuple["torch.Tensor", ...]]
+
+
+@cache
+def working_dtype(name: str) -> torch.dtype:
+    """The dtype that values of a stored dtype are computed in."""
+    dtype: torch.dtype = getattr(torch, "float32" if DTYPES[name].category == "float" else name)
+    return dtype
+
+
+def window(dense: torch.Tensor, view: TensorView) -> torch.Tensor:
+    """A view of a contiguous tensor's elements."""
+    if view.end > dense.numel():
+        raise WorkbenchError(f"a view reaches element {view.end} of {dense.numel()}")
+    return dense.as_strided(view.shape, view.strides, int(dense.storage_offset()) + view.offset)
+
+
+def dense_result(result: torch.Tensor, view: TensorView, dtype: str) -> torch.Tensor:
+    """A step's result, flat, in the order of the tensor that it fills through `view`."""
+    order = sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
+    return result.reshape(view.shape).permute(order).to(working_dtype(dtype)).contiguous().view(-1)
+
+
+def run_step(step: Step, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    return runner(step)(inputs)
+
+
+def runner(step: Step) -> Runner:
+    """A function from a step's inputs to its outputs. Only the manifest's own ops have one."""
+    if found := find_entry(step.op):
+        return lambda inputs: found.reference(check=False, **inputs, **step.attrs)
+    rule = aten_rule(step.op)
+    _, name, overload = (*step.op.split("."), "", "")[:3]
+    op = getattr(getattr(torch.ops.aten, name, None), overload, None) if rule else None
+    if rule is None or rule.in_place or op is None or op._schema.is_mutable:
+        raise WorkbenchError(f"{step.module or 'the model'} uses {step.op}, which cannot be run")
+    types = {argument.name: str(argument.real_type) for argument in op._schema.arguments}
+    attrs = {key: _decoded(value, types.get(key, "")) for key, value in step.attrs.items()}
+
+    def run(inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        result = op(**_gather_lists(attrs | inputs))
+        return tuple(result) if isinstance(result, list | tuple) else (result,)
+
+    return run
+
+
+def _decoded(value: Any, schema_type: str) -> Any:
+    if not isinstance(value, str):
+        return value
+    if "ScalarType" in schema_type:
+        return working_dtype(value)
+    return float(value) if value in _NON_FINITE else value
+
+
+def _gather_lists(flat: dict[str, Any]) -> dict[str, Any]:
+    """`NAME.0`, `NAME.1` and so on become the list `NAME`."""
+    arguments: dict[str, Any] = {}
+    lists: dict[str, dict[int, Any]] = {}
+    for key, value in flat.items():
+        name, dot, index = key.partition(".")
+        if dot:
+            lists.setdefault(name, {})[int(index)] = value
+        else:
+            arguments[name] = value
+    return arguments | {name: [items[i] for i in sorted(items)] for name, items in lists.items()}

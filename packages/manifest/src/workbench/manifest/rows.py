@@ -1,0 +1,95 @@
+"""Calls as users write them: `{op, args}` objects, one to a line."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from workbench.core.errors import WorkbenchError, unknown
+from workbench.core.files import read_text
+from workbench.manifest.registry import entry, find_entry
+from workbench.manifest.spec import Roofline
+from workbench.manifest.work import TensorArg
+
+MAX_ROWS_BYTES = 64 << 20
+_TENSOR_KEYS = ("shape", "dtype", "values")
+
+
+class EvaluatedRow(Struct, frozen=True):
+    line: int
+    op: str
+    roofline: Roofline
+
+
+def evaluate_rows(path: str | Path) -> list[EvaluatedRow]:
+    """The roofline of each call in a JSON Lines file. Keys other than op and args are ignored."""
+    evaluated = []
+    for number, line in enumerate(
+        read_text(Path(path), "rows file", MAX_ROWS_BYTES).split("\n"), 1
+    ):
+        # Files that were joined end to end keep their byte order marks.
+        if text := line.lstrip("\ufeff").strip():
+            try:
+                evaluated.append(EvaluatedRow(number, *_evaluate(text)))
+            except WorkbenchError as error:
+                raise WorkbenchError(f"{path}, line {number}: {error}") from None
+    return evaluated
+
+
+def _evaluate(line: str) -> tuple[str, Roofline]:
+    try:
+        row = json.loads(line, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        cause = (
+            f"{error.msg} at column {error.colno}"
+            if isinstance(error, json.JSONDecodeError)
+            else "it is too deep or has too long a number"
+        )
+        raise WorkbenchError(
+            f"this is not JSON ({cause}); put one whole object on each line"
+        ) from None
+    row = _folded(row) if isinstance(row, dict) else {}
+    name, args = row.get("op"), row.get("args")
+    if not isinstance(name, str) or not isinstance(args, dict):
+        raise WorkbenchError('each line must look like {"op": "NAME", "args": {...}}')
+    op = find_entry(name) or entry(name.strip().lower())
+    try:
+        args = read_args(args)
+    except WorkbenchError as error:
+        raise WorkbenchError(f"{op.name}: {error}") from None
+    return op.name, op.roofline(args)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise WorkbenchError(f"{key[:100]!r} is given twice; keep one")
+        found[key] = value
+    return found
+
+
+def _folded(table: Mapping[str, Any]) -> dict[str, Any]:
+    return _without_repeats([(key.strip().lower(), value) for key, value in table.items()])
+
+
+def read_args(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments from JSON or TOML, where a tensor is `{shape, dtype}` and perhaps `values`."""
+    return {
+        name: _read_tensor(name, _folded(value)) if isinstance(value, dict) else value
+        for name, value in args.items()
+    }
+
+
+def _read_tensor(name: str, table: dict[str, Any]) -> TensorArg:
+    for key in table:
+        if key not in _TENSOR_KEYS:
+            raise WorkbenchError(f"in {name[:100]!r}: {unknown('key', key, _TENSOR_KEYS)}")
+    shape, dtype = table.get("shape"), table.get("dtype")
+    if not isinstance(shape, list) or not isinstance(dtype, str):
+        raise WorkbenchError(
+            f'{name[:100]!r} needs a shape and a dtype, as in {{"shape": [2, 8], "dtype": "bf16"}}'
+        )
+    return TensorArg(tuple(shape), dtype, table.get("values"))

@@ -1,0 +1,73 @@
+"""KV stores as compiled models keep them, for the ops that read and write them.
+
+A store is `[NP, PS, heads, width]`. Without a block table, page b is the whole of sequence b.
+With one, row r of sequence b is row `r % PS` of page `block_table[b][r // PS]`. Position p goes
+in row `p % capacity`, so a store that is shorter than the context is a ring.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from workbench.manifest.call import Call
+from workbench.manifest.lazy import torch
+from workbench.manifest.signature import INDEX, Constraint, Tensor
+from workbench.manifest.work import TensorArg
+
+POSITION = Tensor("position", "", INDEX, metadata=True)
+LENGTH = Tensor("length", "", INDEX, metadata=True)
+BLOCK_TABLE = Tensor(
+    "block_table",
+    "B, W",
+    INDEX,
+    optional=True,
+    example=lambda shape, generator: torch.randperm(shape[0] * shape[1], generator=generator).view(
+        shape
+    ),
+)
+ONE_PAGE_EACH = Constraint(
+    "without a block table there is one page for each sequence",
+    lambda c: c.block_table or c.NP == c.B,
+)
+LENGTH_FITS = Constraint(
+    "length is from 1 to the number of tokens", lambda c: 1 <= c.length.values <= c.T
+)
+POSITION_IS_NATURAL = Constraint(
+    "position is not negative", lambda c: not c.position or c.position.values >= 0
+)
+
+
+def at(number: int) -> TensorArg:
+    """A position or a length."""
+    return TensorArg((), "int64", number)
+
+
+def capacity(call: Call) -> int:
+    """The rows that each sequence has."""
+    return int(call.PS * (call.W if call.block_table else 1))
+
+
+def table_reads(call: Call, positions: range) -> dict[str, int]:
+    """The entries of the block table that these positions consult."""
+    if not call.block_table:
+        return {}
+    pages = positions[-1] // call.PS - positions[0] // call.PS + 1 if positions else 0
+    return {"block_table": call.B * min(pages, call.W)}
+
+
+def rows_at(store: torch.Tensor, table: torch.Tensor | None, positions: range) -> tuple[Any, Any]:
+    """An index of the store that gives `[B, positions, heads, width]`."""
+    page = store.shape[1]
+    if table is None and positions.stop <= page:
+        return slice(None), slice(positions.start, positions.stop)
+    rows = torch.arange(positions.start, positions.stop)
+    if table is None:
+        return slice(None), rows % page
+    rows = rows % (page * table.shape[1])
+    return table[:, rows // page], rows % page
+
+
+def cached_until(store: torch.Tensor, table: torch.Tensor | None, first: int, tokens: int) -> int:
+    """One past the last position that a store holds after a pass. Only single tokens wrap."""
+    rows = store.shape[1] * (1 if table is None else table.shape[1])
+    return first + 1 if tokens == 1 else min(first + tokens, rows)
