@@ -1,0 +1,71 @@
+"""`count`: the five counters of any torch callable."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from workbench.core.errors import WorkbenchError
+from workbench.perf_counter.counters import Counts
+
+
+def count(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    fused: bool = False,
+    constants: object = (),
+    sparsity: Mapping[Any, Any] | None = None,
+    tile: tuple[int, int, int] = (1, 1, 1),
+    **kwargs: Any,
+) -> Counts:
+    """Run `fn(*args, **kwargs)` once and count its ops, those of any backward pass included.
+
+    With `fused`, the call is one kernel: each outside tensor counts once, and temporaries not at
+    all. `constants` holds tensors to count as constants, besides parameters and buffers.
+    `sparsity` maps a constant to a pattern of its shape that is zero where it is. `tile` is the
+    m, n and k that `hardware_flops` pads each product to.
+    """
+    if not callable(fn):
+        raise WorkbenchError(f"count needs a function or module, not a {type(fn).__name__}")
+    if len(tile) != 3 or not all(isinstance(side, int) and side > 0 for side in tile):
+        raise WorkbenchError(f"tile must be three positive sizes, as in (64, 64, 16), not {tile}")
+    if find_spec("torch") is None:
+        raise WorkbenchError("count needs torch; install 'hbm-workbench-perf-counter[torch]'")
+    import torch
+
+    from workbench.perf_counter.recorder import Recorder, tensors_in
+
+    owner = getattr(fn, "__self__", fn)
+    root = owner if isinstance(owner, torch.nn.Module) else None
+    recorder = Recorder(root, tile)
+    recorder.mark_constant(tensors_in([root, constants, list(sparsity or ())]))
+    for tensor, pattern in (sparsity or {}).items():
+        if not isinstance(tensor, torch.Tensor):
+            raise WorkbenchError("sparsity maps tensors to patterns, as in {layer.weight: mask}")
+        recorder.sparsity.mark(tensor, pattern)
+
+    with _without_attention_fast_path(), recorder:
+        result = fn(*args, **kwargs)
+    if recorder.unpriced:
+        names = ", ".join(recorder.unpriced)
+        warnings.warn(f"no rule prices {names}; add one with register_rule", stacklevel=2)
+    if not fused:
+        return Counts(tuple(recorder.ops), dict(recorder.unpriced))
+    returned = recorder.returned(result)
+    del result
+    return Counts((recorder.as_one_kernel(returned),), dict(recorder.unpriced))
+
+
+@contextmanager
+def _without_attention_fast_path() -> Iterator[None]:
+    """Keep torch from running a whole transformer layer as one op that hides its parts."""
+    from torch.backends import mha
+
+    enabled = mha.get_fastpath_enabled()
+    mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        mha.set_fastpath_enabled(enabled)

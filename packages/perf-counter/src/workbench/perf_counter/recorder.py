@@ -1,0 +1,261 @@
+"""The tape that prices each op as it runs."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from workbench.core.errors import WorkbenchError
+from workbench.core.views import TensorView
+from workbench.manifest import TensorArg, Work
+from workbench.perf_counter.counters import OpCount, summed
+from workbench.perf_counter.rules import Pricing, pricing
+from workbench.perf_counter.sparsity import Sparsity
+from workbench.perf_counter.tape import (
+    Tape,
+    dtype_name,
+    named_arguments,
+    result_tensors,
+    view_of,
+    written_arguments,
+)
+from workbench.perf_counter.traffic import FusedTraffic, Touch, bytes_by_storage
+
+MAX_INDEX_VALUES = 1 << 22
+"""Past this many, indices are not read, and are taken to be distinct."""
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    """Whether torch defines the op by others. Autograd splits these, except in inference mode."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    return has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU")
+
+
+@cache
+def _out_arguments(op: Any) -> frozenset[str]:
+    return frozenset(argument.name for argument in op._schema.arguments if argument.is_out)
+
+
+def _describe(name: str, value: object, needs_values: frozenset[str]) -> object:
+    if isinstance(value, torch.Tensor):
+        wanted = _list_name(name) in needs_values and value.numel() <= MAX_INDEX_VALUES
+        return TensorArg.of(value, with_values=wanted)
+    return dtype_name(value) if isinstance(value, torch.dtype) else value
+
+
+def _list_name(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    """The tensors that containers, records and modules hold, however deep."""
+    pending, seen = [value], set[int]()
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, torch.Tensor):
+            yield item
+        elif isinstance(item, torch.nn.Module):
+            pending += [*item.parameters(), *item.buffers()]
+        elif isinstance(item, Mapping):
+            pending += item.values()
+        elif isinstance(item, list | tuple | set | frozenset):
+            pending += item
+        elif not callable(item) and not isinstance(item, type(torch)):
+            pending += getattr(item, "__dict__", {}).values()
+            pending += [getattr(item, slot, None) for slot in getattr(item, "__slots__", ())]
+
+
+class Recorder(Tape):
+    def __init__(self, root: torch.nn.Module | None, tile: tuple[int, int, int]) -> None:
+        super().__init__(root)
+        self.ops: list[OpCount] = []
+        self.unpriced: Counter[str] = Counter()
+        self.sparsity = Sparsity(self.storage_id)
+        self._tile = tile
+        self._pricings: dict[Any, Pricing | None] = {}
+        self._constants: set[int] = set()
+        self._temporaries: set[int] = set()
+        self._traffic = FusedTraffic()
+        self._node_modules: dict[int, str] = {}
+        self._marked_modules: set[torch.nn.Module] = set()
+
+    def mark_constant(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._constants.update(self.storage_id(each) for each in tensors if _is_dense(each))
+
+    def _enter_module(self, module: torch.nn.Module, args: object) -> None:
+        super()._enter_module(module, args)
+        if module not in self._marked_modules:
+            self._marked_modules.update(module.modules())
+            self.mark_constant(tensors_in(module))
+
+    def on_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op not in self._pricings:
+            self._pricings[op] = pricing(str(op))
+        priced = self._pricings[op]
+        if _is_composite(op) and (priced is None or op.namespace == "aten"):
+            return self._decomposed(op, args, kwargs)
+        result = op(*args, **kwargs)
+        named, outputs = named_arguments(op, args, kwargs), result_tensors(result)
+        inputs = {name: each for name, each in named.items() if isinstance(each, torch.Tensor)}
+        if not all(map(_is_dense, (*inputs.values(), *outputs))):
+            self.unpriced[f"{op} (sparse or nested)"] += 1
+            return result
+        self._note_storages(inputs, outputs, priced)
+        module, backward = self._place()
+        if priced is None:
+            self.unpriced[str(op)] += 1
+        elif priced.rule:
+            described = {n: _describe(n, each, priced.needs_values) for n, each in named.items()}
+            work = _checked(op, priced.rule(described, [TensorArg.of(each) for each in outputs]))
+            row = self._count(op, work, named, inputs, outputs)
+            self.ops.append(replace(row, module=module, backward=backward))
+        return result
+
+    def _decomposed(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        TorchDispatchMode.__enter__(self)
+        try:
+            return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        finally:
+            TorchDispatchMode.__exit__(self, None, None, None)
+
+    def _note_storages(
+        self, inputs: dict[str, torch.Tensor], outputs: list[torch.Tensor], priced: Pricing | None
+    ) -> None:
+        given = set()
+        for name, tensor in inputs.items():
+            given.add(storage := self.storage_id(tensor))
+            declared = priced and name in priced.constants and storage not in self._temporaries
+            if declared or isinstance(tensor, torch.nn.Parameter):
+                self._constants.add(storage)
+        self._temporaries |= set(map(self.storage_id, outputs)) - given
+
+    def _place(self) -> tuple[str, bool]:
+        """The module that the running op belongs to, and whether this is a backward pass."""
+        node = torch._C._current_autograd_node()
+        if node is not None:
+            return self.module_path or self._node_modules.get(node._sequence_nr(), ""), True
+        # Autograd has just made this op's node, if it has one.
+        self._node_modules.setdefault(torch._C._autograd._get_sequence_nr() - 1, self.module_path)
+        return self.module_path, False
+
+    def _count(
+        self,
+        op: Any,
+        work: Work,
+        named: dict[str, Any],
+        inputs: dict[str, torch.Tensor],
+        outputs: list[torch.Tensor],
+    ) -> OpCount:
+        read = {n: each for n, each in inputs.items() if _list_name(n) not in _out_arguments(op)}
+        written = {
+            name: each
+            for name, each in inputs.items()
+            if _list_name(name) in written_arguments(op) or name in work.writes
+        }
+        written |= {
+            str(index): each
+            for index, each in enumerate(outputs)
+            if not any(each is other for other in written.values())
+        }
+        reads, writes = (
+            self._touches(read, work.reads, read),
+            self._touches(written, work.writes, read),
+        )
+        self._traffic.add(reads, writes)
+        skipped = 0
+        if self.sparsity:
+            name = op.overloadpacket.__name__.removesuffix("_") if op.namespace == "aten" else ""
+            skipped = self.sparsity.skipped_flops(name, named, work)
+            self.sparsity.follow(name, named, list(written.values()))
+        return OpCount(
+            work.flops - skipped,
+            work.hardware_flops(self._tile),
+            *self._by_kind(bytes_by_storage(reads)),
+            sum(bytes_by_storage(writes).values()),
+            op=str(op),
+            matmul_flops=max(work.matmul_flops - skipped, 0),
+        )
+
+    def _touches(
+        self,
+        tensors: dict[str, torch.Tensor],
+        parts: Mapping[str, int],
+        operands: dict[str, torch.Tensor],
+    ) -> list[Touch]:
+        touches = []
+        for name, tensor in tensors.items():
+            elements = parts.get(name, tensor.numel())
+            if elements >= tensor.numel():
+                touches.append(self._whole(tensor))
+            elif elements:
+                indices = (each for each in operands.values() if not each.is_floating_point())
+                part_bytes, picked_by = (
+                    elements * tensor.element_size(),
+                    tuple(map(self._whole, indices)),
+                )
+                touches.append(
+                    replace(self._whole(tensor), part_bytes=part_bytes, picked_by=picked_by)
+                )
+        return touches
+
+    def _whole(self, tensor: torch.Tensor) -> Touch:
+        view, size = view_of(tensor), tensor.element_size()
+        strides = (*(stride * size for stride in view.strides), 1)
+        in_bytes = TensorView((*view.shape, size), strides, view.offset * size)
+        return Touch(self.storage_id(tensor), in_bytes)
+
+    def _by_kind(self, read_bytes: dict[int, int]) -> tuple[int, int]:
+        """The bytes that are constants', and the rest."""
+        constant = sum(size for storage, size in read_bytes.items() if storage in self._constants)
+        return constant, sum(read_bytes.values()) - constant
+
+    def returned(self, result: object) -> dict[int, int]:
+        """The bytes of each storage that a result holds."""
+        return bytes_by_storage(self._whole(each) for each in tensors_in(result) if _is_dense(each))
+
+    def as_one_kernel(self, returned: dict[int, int]) -> OpCount:
+        """Call it once the result is dropped: what is still alive then has left the kernel too."""
+        made = self._temporaries.intersection(self._traffic.storages)
+        if not all(self._storages[storage].expired() for storage in made):
+            gc.collect()
+        read_bytes, out_bytes = {}, 0
+        for storage in self._traffic.storages:
+            if storage not in made:
+                read_bytes[storage] = self._traffic.read_bytes(storage)
+            if storage not in made or not self._storages[storage].expired():
+                out_bytes += self._traffic.written_bytes(storage)
+            elif storage in returned:
+                out_bytes += min(self._traffic.written_bytes(storage), returned[storage])
+        total = summed(self.ops)
+        return OpCount(
+            total.flops,
+            total.hardware_flops,
+            *self._by_kind(read_bytes),
+            out_bytes,
+            op="fused",
+            matmul_flops=sum(row.matmul_flops for row in self.ops),
+        )
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _checked(op: Any, answer: object) -> Work:
+    work = Work(answer) if isinstance(answer, int) else answer
+    if not isinstance(work, Work) or not isinstance(work.flops, int) or work.flops < 0:
+        raise WorkbenchError(
+            f"the rule for {op} gave {repr(answer)[:60]}; return a Work, or the FLOPs as an int"
+        )
+    return work
