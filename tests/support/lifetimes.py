@@ -11,7 +11,7 @@ def read_packing(path):
 
 
 def transformer(layers, hidden=4096, kv=1024, inner=14336, tokens=512):
-    """A decoder's activations: eleven to a layer, under rope tables that last through all layers."""
+    """A decoder's activations: eleven to a layer, beside two long-lived rope tables."""
     layer = [
         (0, 3, hidden),  # norm
         (1, 4, hidden),  # q

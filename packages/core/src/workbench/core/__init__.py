@@ -1,4 +1,6 @@
-"""Dtypes, formats, layouts, targets, and the compile result with its file."""
+"""Dtypes, formats, codecs, layouts, targets, and the compile result with its file."""
+
+from typing import TYPE_CHECKING
 
 from workbench.core.build import load
 from workbench.core.dtypes import DTYPES, FLOAT8_DTYPES, DType, dtype, element_size_bytes
@@ -11,6 +13,19 @@ from workbench.core.target import Target
 from workbench.core.targets import load_target
 from workbench.core.views import TensorView
 
+if TYPE_CHECKING:
+    from workbench.core.codecs import Encoded, decode, encode
+else:
+
+    def __getattr__(name: str) -> object:
+        """The codecs need NumPy, which reading a build does not, so they load on first use."""
+        if name not in ("Encoded", "decode", "encode"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from workbench.core import codecs
+
+        return getattr(codecs, name)
+
+
 __all__ = [
     "DTYPES",
     "FLOAT8_DTYPES",
@@ -19,6 +34,7 @@ __all__ = [
     "Buffer",
     "CompileResult",
     "DType",
+    "Encoded",
     "Format",
     "Kernel",
     "Layout",
@@ -27,8 +43,10 @@ __all__ = [
     "TensorView",
     "WeightForm",
     "WorkbenchError",
+    "decode",
     "dtype",
     "element_size_bytes",
+    "encode",
     "load",
     "load_target",
     "parse_format",

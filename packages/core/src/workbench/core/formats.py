@@ -12,6 +12,7 @@ from workbench.core.errors import WorkbenchError, unknown
 WHOLE = 0
 """In a block shape: the whole of that axis."""
 MAX_BLOCK = 1 << 20
+_E8M0 = "float8_e8m0fnu"
 
 _BlockSide = Annotated[int, Meta(ge=0, le=MAX_BLOCK)]
 
@@ -36,11 +37,27 @@ class Format(Struct, frozen=True, omit_defaults=True, cache_hash=True):
         """Whether the elements are the values themselves."""
         return self.scale is None
 
+    @property
+    def is_per_tensor(self) -> bool:
+        """Whether one scale serves the whole tensor."""
+        return self.block == (WHOLE, WHOLE)
+
+    @property
+    def is_microscaled(self) -> bool:
+        """Whether the scales are powers of two, chosen by the OCP MX rule."""
+        return self.scale == _E8M0
+
+    @property
+    def fraction_bits(self) -> int:
+        """MX reads an integer element as fixed point below 2: `element / 2**fraction_bits`."""
+        element = dtype(self.element)
+        return element.bits - 2 if self.is_microscaled and element.category == "int" else 0
+
     def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of the scales (and zero points) of a tensor, at least two-dimensional."""
         if self.block is None:
             return (0, 0)
-        if self.block == (WHOLE, WHOLE):
+        if self.is_per_tensor:
             return (1, 1)
         *stack, rows, columns = (1, 1, *shape)[-max(len(shape), 2) :]
         counts = (
@@ -50,7 +67,6 @@ class Format(Struct, frozen=True, omit_defaults=True, cache_hash=True):
         return (*stack, *counts)
 
 
-_E8M0 = "float8_e8m0fnu"
 FORMATS: dict[str, Format] = {
     row.name: row
     for row in (
@@ -102,7 +118,7 @@ def parse_format(text: str) -> Format:
             result = _with_parameter(result, key, value)
         except WorkbenchError as error:
             raise WorkbenchError(f"format {text[:60]!r}: {error}") from None
-    if result.zero_point and result.scale == _E8M0:
+    if result.zero_point and result.is_microscaled:
         raise WorkbenchError(f"format {text[:60]!r}: e8m0 scales take no zero point")
     return replace(result, name=_canonical_name(base, result))
 

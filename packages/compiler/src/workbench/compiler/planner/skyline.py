@@ -46,7 +46,7 @@ class Skyline:
         self._live = sum(size * (ones[last + 1] - ones[first]) for first, last, size in buffers)
 
     def pack(self, order: Sequence[int], ceiling: int) -> Attempt:
-        """Try to fit under `ceiling`. Of the buffers that fit a valley, the last in `order` wins."""
+        """Try to fit under `ceiling`. Of the buffers that fit a valley, the last in order wins."""
         buffers, ones, guards = self._buffers, self._ones, self._guards
         start_from, end_by = self._masks(order)
         offsets = [0] * len(buffers)

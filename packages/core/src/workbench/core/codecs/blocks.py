@@ -1,0 +1,57 @@
+"""Between a format's blocks, which may span rows, and the kernels' blocks, which lie in one."""
+
+from math import prod
+
+import numpy as np
+
+from workbench.core.codecs.elements import Array
+from workbench.core.formats import Format
+from workbench.core.layout import Shape
+
+_LONG_ROW = 1 << 16
+
+
+class Blocks:
+    """How a format cuts a tensor that has at least one element."""
+
+    def __init__(self, shape: Shape, format: Format) -> None:
+        assert format.block is not None
+        *stack, rows, columns = (1, 1, *shape)[-max(len(shape), 2) :]
+        high, wide = format.block
+        self._is_per_tensor = format.is_per_tensor
+        self.width = min(wide or columns, columns)
+        self._scale_shape = format.scale_shape(shape)
+        self._matrices = (prod(stack), rows, -(-columns // self.width))
+        self._height = min(high or rows, rows)
+        self._rows = prod(stack) * rows
+        # Threads share rows, so a long row of whole blocks is seen as several.
+        if columns > _LONG_ROW and columns % self.width == 0:
+            self._rows *= columns // self.width
+
+    def rows(self, array: Array) -> Array:
+        """Elements, or one item for each of the kernels' blocks, in the kernels' rows."""
+        return array.reshape(self._rows, -1)
+
+    def empty(self, kind: type[np.generic]) -> Array:
+        """Room for one item for each of the kernels' blocks."""
+        return self.rows(np.empty(self._matrices, kind))
+
+    def largest(self, maxima: Array) -> Array:
+        """Each block's maximum, from those of its rows."""
+        if self._is_per_tensor:
+            maxima = maxima.max(keepdims=True)
+        elif self._height > 1:
+            starts = np.arange(0, self._matrices[1], self._height)
+            maxima = np.maximum.reduceat(maxima.reshape(self._matrices), starts, axis=1)
+        return maxima.reshape(self._scale_shape)
+
+    def spread(self, items: Array | None) -> Array:
+        """One item for each block, repeated for each of its rows. None gives rows of no items."""
+        if items is None:
+            return np.empty((self._rows, 0), np.uint8)
+        stack, rows, across = self._matrices
+        if self._is_per_tensor:
+            items = np.broadcast_to(items.reshape(()), self._matrices)
+        elif self._height > 1:
+            items = items.reshape(stack, -1, across)[:, np.arange(rows) // self._height]
+        return self.rows(items)
