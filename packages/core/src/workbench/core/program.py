@@ -11,11 +11,15 @@ Bound = Literal["compute", "memory"]
 COUNTERS = ("flops", "hardware_flops", "in_const_bytes", "in_bytes", "out_bytes")
 
 
-class Operand(Struct, frozen=True, array_like=True, gc=False):
-    """A view of a named tensor: a region, a buffer's value, or a kernel's temporary."""
+class Operand(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """A view of a named tensor: a region, a buffer's value, or a kernel's temporary.
+
+    With `dtype` it is a byte slice: the view is over the tensor's bytes, taken as that type.
+    """
 
     tensor: str
     view: TensorView
+    dtype: str | None = None
 
 
 class Step(Struct, frozen=True, omit_defaults=True):
@@ -102,7 +106,7 @@ class Buffer(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     `arena` is the region's name, and `offset` counts from its start. `dtype` is what the bytes
     are viewed as: uint8 for a packed or scaled form. `name` is the first value that it holds;
-    `overwritten_by` lists those that take its place, each of the same shape and form.
+    `overwritten_by` lists those that take its place, each with the same form, size and row length.
     """
 
     name: str

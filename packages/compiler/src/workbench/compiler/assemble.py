@@ -1,0 +1,52 @@
+"""The last stages, which models and hand-written sequences share: plan, count and verify."""
+
+from msgspec.structs import replace
+
+from workbench.compiler.count import Counting
+from workbench.compiler.graph import Role
+from workbench.compiler.plan import Schedule, Stored, plan_buffers, plan_regions
+from workbench.compiler.planner.verify import verify_result
+from workbench.core.errors import WorkbenchError
+from workbench.core.result import CompileResult, Kind
+from workbench.core.units import show_bytes
+
+MAX_TOTAL_BYTES = 1 << 60
+_KINDS: dict[Role, Kind] = {"constant": "weight", "kv": "kv", "state": "state"}
+
+
+def assemble(
+    result: CompileResult, weights: list[Stored], schedules: list[Schedule]
+) -> CompileResult:
+    """Fill in a result's regions, phases, buffers and kernels."""
+    alignment = result.target.memory.alignment
+    shared = {
+        name: Stored(name, kind, tensor.shape, schedule.forms[name])
+        for role, kind in _KINDS.items()
+        for schedule in schedules
+        for name, tensor in schedule.trace.with_role(role).items()
+    }
+    phases, buffers, kernels, unpriced = [], [], [], set()
+    for schedule in schedules:
+        phase, its_buffers = plan_buffers(schedule, alignment, result.settings.reuse)
+        counting = Counting(schedule, its_buffers, result.target)
+        phases.append(phase)
+        buffers += its_buffers
+        kernels += counting.kernels()
+        unpriced |= counting.unpriced
+    missing = f"no cost rule for {', '.join(sorted(unpriced))}: bytes are counted, FLOPs are not"
+    result = replace(
+        result,
+        regions=plan_regions([*weights, *shared.values()], buffers, alignment),
+        phases=tuple(phases),
+        buffers=tuple(buffers),
+        kernels=tuple(kernels),
+        unpriced=tuple(sorted(unpriced)),
+        warnings=(*result.warnings, missing) if unpriced else result.warnings,
+    )
+    if result.total_bytes > MAX_TOTAL_BYTES:
+        raise WorkbenchError(
+            f"{result.model} would take {show_bytes(result.total_bytes)}, over the limit of "
+            f"{show_bytes(MAX_TOTAL_BYTES)}; ask for a smaller batch or context"
+        )
+    verify_result(result)
+    return result

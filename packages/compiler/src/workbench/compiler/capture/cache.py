@@ -1,0 +1,117 @@
+"""The cache that a model is traced with: each of its tensors is a store of the graph."""
+
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicCache
+
+from workbench.compiler.capture.recorder import Recorder
+from workbench.compiler.graph import LENGTH, POSITION, Role, Sizes
+
+
+class TapedCache(DynamicCache):  # type: ignore[misc]
+    """Looks like a static cache with room for the whole context, at a position given at run time.
+
+    A store takes its shape from what is first written to it, and its name from the module that
+    writes it. Windows and pages are applied later, by a pass.
+    """
+
+    def __init__(self, recorder: Recorder, config: Any, sizes: Sizes) -> None:
+        super().__init__(config=config)
+        self.recorder, self.sizes = recorder, sizes
+        self.position = recorder.declare(POSITION, (), torch.int64, "input")
+        self.length = recorder.declare(LENGTH, (), torch.int64, "input")
+        recorder.values.known[POSITION] = torch.tensor(sizes.context - sizes.tokens)
+        recorder.values.known[LENGTH] = torch.tensor(sizes.tokens)
+        self.unrunnable = ""
+        self._holds_keys = False
+
+    def cannot_run(self, reason: str) -> None:
+        self.unrunnable = self.unrunnable or reason
+
+    def store(self, leaf: str, shape: tuple[int, ...], dtype: torch.dtype, role: Role) -> Any:
+        name = first = f"{self.recorder.module_path}.{leaf}".lstrip(".")
+        uses = 1
+        while name in self.recorder.tensors:  # A module that several layers share.
+            uses += 1
+            name = f"{first}#{uses}"
+        return self.recorder.declare(name, shape, dtype, role)
+
+    def is_cached(self, key: torch.Tensor) -> bool:
+        """Whether keys, heads second, span the cache: a store, or something made from one."""
+        return self._holds_keys and key.shape[2] == self.sizes.context
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *_: object, **__: object
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        key, value = self._append(k=key_states.transpose(1, 2), v=value_states.transpose(1, 2))
+        return key.transpose(1, 2), value.transpose(1, 2)
+
+    def _append(self, **fresh: torch.Tensor) -> list[torch.Tensor]:
+        batch, context = self.sizes.batch, self.sizes.context
+        stores = {
+            f"{name}_cache": self.store(
+                f"{name}_cache", (batch, context, *rows.shape[2:]), rows.dtype, "kv"
+            )
+            for name, rows in fresh.items()
+        }
+        timing = {"position": self.position, "length": self.length}
+        self.recorder.emit_effect("kv_write", {**fresh, **stores, **timing}, {})
+        self._holds_keys = True
+        return list(stores.values())
+
+    def update_compressed_states(
+        self,
+        states: torch.Tensor,
+        layer_idx: int,
+        attention_mask: torch.Tensor,
+        query_length: int,
+        group_size: int = 1,
+        name: str = "indexer",
+        tail: torch.Tensor | None = None,
+        groups: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Index keys, one a token, are a KV store. Those pooled over groups are only sized."""
+        if group_size == 1:
+            (store,) = self._append(k=states.unsqueeze(2))
+            return store.squeeze(2)
+        if tail is not None:
+            self.keep(f"{name}_tail", tail)
+        rows = -(-self.sizes.context // group_size)
+        shape = (self.sizes.batch, rows, *states.shape[2:])
+        pooled: torch.Tensor = self.store(f"{name}_cache", shape, states.dtype, "kv")
+        self._overwrite(pooled[:, : states.shape[1]], states[:, :rows])
+        return pooled
+
+    def get_compression_tail(self, *_: object, **__: object) -> None:
+        return None
+
+    def keep(self, leaf: str, state: torch.Tensor) -> torch.Tensor:
+        """Give room to state that the model updates in a way of its own."""
+        if self.recorder.role(state) != "state":
+            self._overwrite(self.store(leaf, tuple(state.shape), state.dtype, "state"), state)
+        return state
+
+    def _overwrite(self, store: torch.Tensor, state: torch.Tensor) -> None:
+        self.recorder.emit_effect("state_write", {"x": state, "state": store}, {})
+        module = self.recorder.module_path or "the model"
+        self.cannot_run(f"{module} carries its state without transformers' kernel functions")
+
+    def update_recurrent_state(self, state: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+        return self.keep("recurrent_state", state)
+
+    def update_conv_state(
+        self, state: torch.Tensor, *_: object, conv_kernel_size: int | None = None, **__: object
+    ) -> torch.Tensor:
+        width = conv_kernel_size or state.shape[-1]
+        self.keep("conv_state", torch.nn.functional.pad(state, (width, 0))[..., -width:])
+        return state
+
+    def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
+        return self.position
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int = 0) -> tuple[int, int]:
+        return self.sizes.context, 0
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return self.sizes.context

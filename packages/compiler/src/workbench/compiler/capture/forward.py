@@ -1,0 +1,154 @@
+"""Runs one forward pass of a meta model under the recorder."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from workbench.compiler.capture.cache import TapedCache
+from workbench.compiler.capture.fold import fold_constants
+from workbench.compiler.capture.images import default_image_size, image_arguments
+from workbench.compiler.capture.model import MetaModel
+from workbench.compiler.capture.recorder import MAX_STEPS, Recorder, TooManySteps
+from workbench.compiler.capture.seams import recording
+from workbench.compiler.capture.values import stored_bytes
+from workbench.compiler.graph import COPY, MODEL_DTYPE, Captured, Sizes, Trace
+from workbench.compiler.passes import simplify
+from workbench.core.errors import WorkbenchError
+
+_RESULT_FIELDS = ("logits", "last_hidden_state", "pooler_output", "image_embeds", "text_embeds")
+_FEATURE_FIELDS = ("pooler_output", "deepstack_features")
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+
+
+class Forward:
+    """One recording: the model's tensors are bound, a pass is run, and its trace is taken."""
+
+    def __init__(self, model: MetaModel, sizes: Sizes, max_steps: int = MAX_STEPS) -> None:
+        self.model, self.sizes = model, sizes
+        self.recorder = Recorder(model.module, max_steps)
+        self.cache = TapedCache(self.recorder, model.config, sizes)
+        self.outputs: list[str] = []
+        for name, tensor in model.checkpoint_tensors.items():
+            self.recorder.bind(tensor, name, "weight")
+        for name, (tensor, value) in model.constants.items():
+            self.recorder.bind(tensor, name, "constant")
+            if value is not None:
+                self.recorder.values.known[name] = value
+
+    def text(self) -> "Forward":
+        entry, accepted = self.model.text_model, _parameters(self.model.text_model)
+        batch, tokens = self.sizes.batch, self.sizes.tokens
+        token_ids = self.recorder.declare("input_ids", (batch, tokens), torch.int64, "input")
+        self.recorder.values.known["input_ids"] = torch.full((batch, tokens), self._example_token())
+        with recording(self.model.module, self.cache):
+            arguments = self._decoder_arguments(accepted) if self.model.generates else {}
+            result = entry(input_ids=token_ids, **arguments)
+            if not self.model.generates:
+                self._return(result, _RESULT_FIELDS)
+                return self
+            logits = result.logits
+            if "logits_to_keep" not in arguments:
+                logits = logits[:, (self.cache.length - 1).reshape(1)]
+            self._return({"logits": logits}, ("logits",))
+            for state in _tensors_in(getattr(result, "state", None)):
+                self.cache.keep("state", state)
+        return self
+
+    def _example_token(self) -> int:
+        special = (getattr(self.model.text_config, key, None) for key in ("pad_token_id",))
+        return 3 if 2 in special else 2
+
+    def _decoder_arguments(self, accepted: set[str]) -> dict[str, Any]:
+        """The cache, the positions, and the place of the last real token."""
+        arguments: dict[str, Any] = {}
+        if name := next((name for name in _CACHE_ARGUMENTS if name in accepted), None):
+            arguments[name] = self.cache
+        if "use_cache" in accepted:
+            arguments["use_cache"] = True
+        counts_own = any(
+            hasattr(type(module), "create_position_ids_from_input_ids")
+            for module in self.model.module.modules()
+        )
+        if "position_ids" in accepted and not counts_own:
+            positions = torch.arange(self.sizes.tokens, device="meta") + self.cache.position
+            arguments["position_ids"] = positions.expand(self.sizes.batch, -1)
+        if "logits_to_keep" in accepted:
+            arguments["logits_to_keep"] = (self.cache.length - 1).reshape(1)
+        return arguments
+
+    def _vision(self, shape: tuple[int, ...], arguments: dict[str, Any]) -> "Forward":
+        pixels = self.recorder.declare("pixel_values", shape, getattr(torch, MODEL_DTYPE), "input")
+        given = {
+            name: self.recorder.constant(value) if isinstance(value, torch.Tensor) else value
+            for name, value in arguments.items()
+        }
+        with recording(self.model.module, self.cache):
+            result = self.model.image_encoder(pixels, **given)
+            alone = self.model.image_encoder is self.model.module
+            self._return(result, _RESULT_FIELDS if alone else _FEATURE_FIELDS, "image_features")
+        return self
+
+    def _return(self, result: Any, fields: tuple[str, ...], first_name: str = "") -> None:
+        """Copy each result to a dense tensor of its own. Needless copies are dropped later."""
+        if not isinstance(result, dict):
+            result = {fields[0]: result}
+        for field in fields:
+            pieces = _tensors_in(result.get(field))
+            if not pieces:
+                continue
+            whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+            renamed = first_name and field == "pooler_output" and fields is _FEATURE_FIELDS
+            name = first_name if renamed else field
+            output = self.recorder.declare(name, whole.shape, whole.dtype, "value")
+            self.recorder.emit_effect(COPY, {"self": whole}, {}, (self.recorder.operand(output),))
+            self.outputs.append(name)
+        if not self.outputs:
+            raise WorkbenchError(f"it returns none of {', '.join(fields)}")
+
+    def captured(self, fold_all: bool = False) -> Captured:
+        """The trace, simplified, with the values of the constants that it still needs."""
+        recorder, cache = self.recorder, self.cache
+        if recorder.values.position_reader:
+            cache.cannot_run(f"{recorder.values.position_reader} needs its position as a number")
+        trace = Trace(tuple(recorder.steps), dict(recorder.tensors), tuple(self.outputs))
+        trace = simplify(trace, lambda t: fold_constants(t, recorder.values, fold_all))
+        constants = {}
+        for name in trace.with_role("constant"):
+            value = recorder.values.known.get(name)
+            if value is None:
+                cache.cannot_run(f"the constant {name} is too large to compute")
+            else:
+                constants[name] = stored_bytes(value)
+        trace = Trace(trace.steps, trace.tensors, trace.outputs, cache.unrunnable)
+        return Captured(trace, constants)
+
+
+def record_vision(
+    model: MetaModel, sizes: Sizes, image_size: int | None, max_steps: int = MAX_STEPS
+) -> Forward:
+    """Record the vision pass over `sizes.batch` images, in the first shape that it accepts."""
+    native = model.facts().image_size
+    size = image_size or native or default_image_size(model.vision_config)
+    accepted = _parameters(model.image_encoder)
+    shapes, arguments = image_arguments(model.vision_config, accepted, sizes.batch, size, native)
+    failures = []
+    for shape in shapes:
+        try:
+            return Forward(model, sizes, max_steps)._vision(shape, arguments)
+        except TooManySteps:
+            raise
+        except Exception as failure:
+            failures.append(failure)
+    raise failures[0]
+
+
+def _parameters(entry: Callable[..., Any]) -> set[str]:
+    return set(inspect.signature(getattr(entry, "forward", entry)).parameters)
+
+
+def _tensors_in(result: object) -> list[torch.Tensor]:
+    if isinstance(result, list | tuple):
+        return [tensor for item in result for tensor in _tensors_in(item)]
+    return [result] if isinstance(result, torch.Tensor) else []

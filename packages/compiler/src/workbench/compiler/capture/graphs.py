@@ -1,0 +1,111 @@
+"""A model's traces, from the disk cache where they are there and captured where not."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, cached_property, lru_cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from workbench.compiler.capture.symbolic import Template
+from workbench.compiler.graph import Captured, ModelFacts, Sizes, Trace
+from workbench.compiler.progress import Progress
+from workbench.core.errors import WorkbenchError
+from workbench.core.files import replacing_file
+from workbench.core.result import Settings
+
+if TYPE_CHECKING:
+    from workbench.compiler.capture.session import Session
+
+T = TypeVar("T")
+_DIGEST_BYTES = 32
+
+
+class _Symbolic(Struct, frozen=True):
+    """Without a template, the pass is captured for each set of sizes."""
+
+    template: Template | None = None
+    rest: Captured | None = None
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("WORKBENCH_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "workbench"
+
+
+@cache
+def _code_version() -> str:
+    """Changes with the libraries that a trace comes from, and with our own code."""
+    files = []
+    for package in ("workbench.compiler", "workbench.manifest", "workbench.core"):
+        spec = find_spec(package)
+        files += sorted(Path(spec.origin).parent.rglob("*.py")) if spec and spec.origin else []
+    for library, name in (("torch", "version.py"), ("transformers", "__init__.py")):
+        spec = find_spec(library)
+        files += [Path(spec.origin).with_name(name)] if spec and spec.origin else []
+    stats = [file.stat() for file in files]
+    return str([(stat.st_size, stat.st_mtime_ns) for stat in stats])
+
+
+@lru_cache(maxsize=16)
+def _decoded(data: bytes, kind: type[T]) -> T:
+    return msgspec.msgpack.decode(data, type=kind)
+
+
+class Graphs:
+    """An entry is a checksum and then MessagePack. Any that does not check out is made again."""
+
+    def __init__(self, name: str, config: str, asked: Settings, progress: Progress) -> None:
+        self._name, self._progress = name, progress
+        self._model = (config, asked.layers, asked.part, asked.image_size)
+
+    @cached_property
+    def _session(self) -> "Session":
+        from workbench.compiler.capture.session import Session
+
+        self._progress(f"Loading transformers and building {self._name}", None)
+        return Session(self._name, *self._model)
+
+    @cached_property
+    def facts(self) -> ModelFacts:
+        return self._cached("facts", ModelFacts, lambda: self._session.facts)
+
+    def at(self, kind: str, sizes: Sizes) -> Captured:
+        """The "text" or "vision" pass at these sizes."""
+        symbolic = self._cached(kind, _Symbolic, lambda: self._capture_symbolic(kind))
+        if symbolic.template is None or symbolic.rest is None:
+            return self._cached(f"{kind} {sizes}", Captured, lambda: self.directly(kind, sizes))
+        return replace(symbolic.rest, trace=symbolic.template.at(sizes))
+
+    def directly(self, kind: str, sizes: Sizes) -> Captured:
+        session = self._session
+        self._progress(f"Tracing the {kind} pass", None)
+        return session.capture(kind, sizes)
+
+    def _capture_symbolic(self, kind: str) -> _Symbolic:
+        session = self._session
+        self._progress(f"Tracing the {kind} pass", None)
+        found = session.capture_symbolic(kind)
+        if found is None:
+            return _Symbolic()
+        return _Symbolic(found[0], replace(found[1], trace=Trace((), {}, ())))
+
+    def _cached(self, what: str, kind: type[T], make: Callable[[], T]) -> T:
+        key = hashlib.sha256(repr((what, self._model, _code_version())).encode())
+        path = cache_folder() / "graphs" / key.hexdigest()[:32]
+        with suppress(OSError, msgspec.DecodeError):
+            entry = path.read_bytes()
+            digest, data = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+            if digest == hashlib.sha256(key.digest() + data).digest():
+                return _decoded(data, kind)
+        data = msgspec.msgpack.encode(make())
+        with suppress(WorkbenchError), replacing_file(path) as staging:  # The cache is optional.
+            staging.write_bytes(hashlib.sha256(key.digest() + data).digest() + data)
+        return _decoded(data, kind)

@@ -1,0 +1,59 @@
+"""How a vision model takes its pixels. The conventions go by the names of its arguments."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from workbench.core.errors import WorkbenchError
+
+FALLBACK_PATCHES = 24
+"""Patches along the side of an image, for a model that takes any size and names none."""
+
+
+def _patch_size(config: Any) -> int:
+    size = getattr(config, "patch_size", None) or getattr(config, "spatial_patch_size", None) or 1
+    return int(size[0] if isinstance(size, list | tuple) else size)
+
+
+def _pooling(config: Any) -> int:
+    return int(getattr(config, "spatial_merge_size", getattr(config, "pooling_kernel_size", 1)))
+
+
+def default_image_size(config: Any) -> int:
+    patch = _patch_size(config)
+    return FALLBACK_PATCHES * patch if patch > 1 else 224
+
+
+def image_arguments(
+    config: Any, accepted: Collection[str], images: int, size: int, native: int | None
+) -> tuple[list[tuple[int, ...]], dict[str, Any]]:
+    """The shapes to try for `pixel_values`, and the other arguments, for square images."""
+    patch, channels = _patch_size(config), getattr(config, "num_channels", 3)
+    side, per_patch = size // patch, channels * patch * patch
+    if size < patch:
+        raise WorkbenchError(f"--image-size {size} is less than one patch of {patch} pixels")
+    patched = {"image_grid_thw", "grid_thw", "image_position_ids", "spatial_shapes"} & {*accepted}
+    if patched and size % (patch * _pooling(config)):
+        raise WorkbenchError(f"--image-size must be a multiple of {patch * _pooling(config)}")
+    if name := next(iter(patched & {"image_grid_thw", "grid_thw"}), None):
+        frames = getattr(config, "temporal_patch_size", 1)
+        patches = images * side * side
+        shapes = [(patches, per_patch * frames), (patches, channels, patch, patch)]
+        return shapes, {name: torch.tensor([[1, side, side]] * images)}
+    if "image_position_ids" in patched:
+        grid = torch.cartesian_prod(torch.arange(side), torch.arange(side)).flip(1)
+        return [(images, side * side, per_patch)], {"image_position_ids": grid.repeat(images, 1, 1)}
+    if "spatial_shapes" in patched:
+        return [(images, side * side, per_patch)], {
+            "spatial_shapes": torch.tensor([[side, side]] * images),
+            "pixel_attention_mask": torch.ones(images, side * side, dtype=torch.int64),
+        }
+    arguments: dict[str, Any] = {}
+    if "image_sizes" in accepted:
+        arguments["image_sizes"] = torch.tensor([[size, size]] * images)
+    if "interpolate_pos_encoding" in accepted and native not in (None, size):
+        arguments["interpolate_pos_encoding"] = True
+    # Some models take each image as a list of tiles: the whole of it, then perhaps its parts.
+    tiled = [(images, tiles, channels, size, size) for tiles in (1, 2)]
+    return [(images, channels, size, size), *tiled], arguments

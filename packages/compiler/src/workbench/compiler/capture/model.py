@@ -1,0 +1,222 @@
+"""Builds a config's transformers model on the meta device, and says what is in it."""
+
+import copy
+import json
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+from workbench.compiler.graph import MODEL_DTYPE, ModelFacts, Weight
+from workbench.compiler.source.config import CONTEXT_KEYS, LAYER_KEYS
+from workbench.core.errors import WorkbenchError, unknown
+from workbench.core.result import Part
+from workbench.perf_counter.tape import dtype_name
+
+MAX_CONSTANT_ELEMENTS = 1 << 26
+_AUTO_CLASSES = (
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    modeling_auto.MODEL_MAPPING_NAMES,
+)
+
+
+def build_config(config_text: str, layers: int | None = None) -> Any:
+    """transformers' own config for a JSON text, cut to its first `layers` layers."""
+    fields = json.loads(config_text)
+    model_type = fields["model_type"]
+    if model_type not in CONFIG_MAPPING:
+        if "auto_map" in fields:
+            raise WorkbenchError(
+                f"model type {model_type!r} needs remote code, which Workbench never runs; "
+                "use a model whose architecture is in transformers, or upgrade transformers"
+            )
+        way_out = f"transformers {transformers.__version__} lacks it; a later release may have it"
+        raise unknown("model type", model_type, CONFIG_MAPPING.keys(), way_out)
+    for key in ("auto_map", "quantization_config", "attn_implementation", "_attn_implementation"):
+        fields.pop(key, None)
+    decode = getattr(transformers.PreTrainedConfig, "_decode_special_floats", lambda same: same)
+    config = CONFIG_MAPPING[model_type].from_dict(decode(fields))
+    if layers is not None:
+        _keep_layers(config.get_text_config(decoder=True), layers)
+    return config
+
+
+def _first_int(config: Any, keys: tuple[str, ...]) -> int | None:
+    found = (getattr(config, key, None) for key in keys)
+    return next((value for value in found if isinstance(value, int) and value > 0), None)
+
+
+def _keep_layers(config: Any, layers: int) -> None:
+    """Lists with an item per layer are cut along, or repeated where layers are added."""
+    total = _first_int(config, LAYER_KEYS)
+    if total is None:
+        raise WorkbenchError("its config has no number of layers; leave out --layers")
+    for key, value in list(vars(config).items()):
+        if isinstance(value, list) and len(value) == total and _is_per_layer(key):
+            setattr(config, key, [value[index % total] for index in range(layers)])
+        elif key in LAYER_KEYS and value == total:
+            setattr(config, key, layers)
+
+
+def _is_per_layer(key: str) -> bool:
+    return not key.endswith(("_id", "_ids", "_section", "_limit")) and key != "architectures"
+
+
+def model_class(config: Any) -> Any:
+    """The class that the checkpoint names, or else the fullest one for its model type."""
+    for name in config.architectures or ():
+        named = getattr(transformers, name, None) if isinstance(name, str) else None
+        if getattr(named, "config_class", None) is type(config):
+            return named
+    for mapping in _AUTO_CLASSES:
+        if name := mapping.get(config.model_type):
+            return getattr(transformers, name if isinstance(name, str) else name[0])
+    for name in (type(config).__name__.removesuffix("Config") + "Model",):
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    raise WorkbenchError(f"transformers has no model for the type {config.model_type!r}")
+
+
+def build_model(config: Any) -> Any:
+    chosen = model_class(config)
+    if chosen.config_class is not type(config):
+        config = config.get_text_config(decoder=True)
+    with torch.device("meta"), transformers.initialization.no_init_weights():
+        model = chosen._from_config(
+            config, dtype=getattr(torch, MODEL_DTYPE), attn_implementation="eager"
+        )
+    model.tie_weights()
+    return model.eval()
+
+
+class MetaModel:
+    """A model without weights, and the part of it that is being compiled."""
+
+    def __init__(self, config_text: str, layers: int | None, part: Part) -> None:
+        self.module = build_model(build_config(config_text, layers))
+        self.config = self.module.config
+        self.text_config = self.config.get_text_config(decoder=True)
+        self.vision_config = getattr(self.config, "vision_config", None) or self.config
+        if getattr(self.config, "is_encoder_decoder", False):
+            raise WorkbenchError(
+                "it is an encoder-decoder model; Workbench compiles decoders, text encoders, "
+                "vision encoders and vision-language models"
+            )
+        self.part = part
+        self.constants = self._compute_constants()
+
+    @cached_property
+    def image_encoder(self) -> Any:
+        """The callable that takes pixels, or None."""
+        inner = getattr(self.module, "model", None)
+        if getattr(self.config, "vision_config", None) is not None:
+            for owner in (inner, self.module):
+                if hasattr(owner, "get_image_features"):
+                    return owner.get_image_features
+        return self.module if self.module.main_input_name == "pixel_values" else None
+
+    @cached_property
+    def text_model(self) -> Any:
+        """The callable that takes tokens, or None."""
+        if not self.generates and hasattr(self.module, "get_text_features"):
+            return self.module.get_text_features
+        takes_tokens = self.generates or self.module.main_input_name == "input_ids"
+        return self.module if takes_tokens else None
+
+    @cached_property
+    def generates(self) -> bool:
+        return bool(self.module.can_generate())
+
+    def facts(self) -> ModelFacts:
+        offered = {"text": self.text_model, "vision": self.image_encoder}
+        left_out = {"decoder": "vision", "vision": "text"}.get(self.part)
+        passes = tuple(name for name, entry in offered.items() if entry and name != left_out)
+        if not passes and any(offered.values()):
+            raise WorkbenchError(f"it has no {self.part} part; leave out --part")
+        if not passes:
+            raise WorkbenchError(
+                f"it takes {self.module.main_input_name}; Workbench compiles models of tokens "
+                "and images"
+            )
+        weights = self._weights()
+        if self.part != "all" and all(offered.values()):
+            text = self._text_weights()
+            wanted = self.part == "decoder"
+            weights = {
+                name: weight
+                for name, weight in weights.items()
+                if (name in text) == wanted and (wanted or "audio" not in name)
+            }
+        size = getattr(self.vision_config, "image_size", None)
+        return ModelFacts(
+            weights,
+            passes,
+            self.generates,
+            _first_int(self.text_config, LAYER_KEYS),
+            _first_int(self.text_config, CONTEXT_KEYS),
+            size[0] if isinstance(size, list | tuple) else size,
+        )
+
+    @cached_property
+    def checkpoint_tensors(self) -> dict[str, torch.Tensor]:
+        """Parameters, then the buffers that a checkpoint holds."""
+        saved = {
+            f"{path}.{name}".lstrip("."): buffer
+            for path, module in self.module.named_modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set
+        }
+        return dict(self.module.named_parameters()) | saved
+
+    def _weights(self) -> dict[str, Weight]:
+        types = {path: type(module).__name__ for path, module in self.module.named_modules()}
+        return {
+            name: Weight(
+                tuple(tensor.shape),
+                dtype_name(tensor.dtype),
+                isinstance(tensor, torch.nn.Parameter),
+                types[name.rpartition(".")[0]],
+            )
+            for name, tensor in self.checkpoint_tensors.items()
+        }
+
+    def _text_weights(self) -> set[str]:
+        if self.generates:
+            modules = [self.module.get_decoder(), self.module.get_output_embeddings()]
+        else:
+            modules = [m for name, m in self.module.named_children() if name.startswith("text")]
+        owned = {id(t) for m in filter(None, modules) for t in (*m.parameters(), *m.buffers())}
+        return {name for name, tensor in self.checkpoint_tensors.items() if id(tensor) in owned}
+
+    def _compute_constants(self) -> dict[str, tuple[torch.Tensor, torch.Tensor | None]]:
+        """Each buffer that no checkpoint holds, and its value.
+
+        transformers refills these after loading a checkpoint; the same code fills them here, on
+        the CPU and in float32. One that is too large for that has no value.
+        """
+        for tensor in self.checkpoint_tensors.values():
+            tensor._is_hf_initialized = True  # type: ignore[attr-defined]
+        placed = [
+            (f"{path}.{name}".lstrip("."), module, name, buffer)
+            for path, module in self.module.named_modules()
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+            if name in module._non_persistent_buffers_set
+        ]
+        for _, module, name, buffer in placed:
+            if buffer.numel() <= MAX_CONSTANT_ELEMENTS and buffer.is_meta:
+                dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
+                module._buffers[name] = torch.zeros(buffer.shape, dtype=dtype)
+        if placed:
+            for module in self.module.modules():
+                module._is_hf_initialized = False
+            self.module.initialize_weights()
+        constants = {}
+        for path, module, name, buffer in placed:
+            value = module._buffers[name]
+            module._buffers[name] = torch.empty(buffer.shape, dtype=buffer.dtype, device="meta")
+            constants[path] = (module._buffers[name], None if value.is_meta else copy.copy(value))
+        return constants

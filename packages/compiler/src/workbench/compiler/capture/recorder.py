@@ -1,0 +1,313 @@
+"""The recorder: turns ATen calls on meta tensors into steps, in single-assignment form."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import isfinite, prod
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from workbench.compiler.capture.values import Values
+from workbench.compiler.graph import COPY, Role, Tensor
+from workbench.core.errors import WorkbenchError
+from workbench.core.program import Operand, Step
+from workbench.core.views import TensorView
+from workbench.perf_counter.tape import (
+    Tape,
+    dtype_name,
+    named_arguments,
+    result_tensors,
+    view_of,
+    written_arguments,
+)
+
+MAX_STEPS = 500_000
+
+aten = torch.ops.aten
+_PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
+_FILLS = {"zeros": 0, "zero": 0, "empty": 0, "empty_strided": 0, "ones": 1, "full": 0, "fill": 0}
+_COPIES = {"clone": "self", "_to_copy": "self", "lift_fresh_copy": "self", "copy": "src"}
+_SHAPED_BY_VALUES = {aten.nonzero, aten._unique2, aten.unique_consecutive, aten.bincount}
+_READS_VALUES = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_nonzero}
+_Metadata = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
+class TooManySteps(WorkbenchError):
+    """The pass is longer than the recorder was told to allow."""
+
+
+class Recorder(Tape):
+    """Records one pass. Each storage is bound to the tensor that now holds its contents."""
+
+    def __init__(self, model: torch.nn.Module, max_steps: int = MAX_STEPS) -> None:
+        super().__init__(model)
+        self.steps: list[Step] = []
+        self.tensors: dict[str, Tensor] = {}
+        self.values = Values(self.steps, self.tensors)
+        self._max_steps = max_steps
+        self._bound: dict[int, str] = {}
+        self._shapes: dict[object, tuple[bool, list[_Metadata]]] = {}
+        self._paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let torch calls through unrecorded."""
+        was, self._paused = self._paused, True
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        finally:
+            self._paused = was
+
+    def bind(self, tensor: torch.Tensor, name: str, role: Role) -> None:
+        """Make a dense tensor known to the graph under a name."""
+        axes = sorted(zip(tensor.stride(), tensor.shape, strict=True), reverse=True)
+        shape = tuple(tensor.shape) if tensor.is_contiguous() else tuple(n for _, n in axes)
+        self.tensors[name] = Tensor(shape, dtype_name(tensor.dtype), role)
+        self._bound[self.storage_id(tensor)] = name
+
+    def declare(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, role: Role
+    ) -> torch.Tensor:
+        with self.paused():
+            tensor = torch.empty(tuple(shape), dtype=dtype, device="meta")
+            self.bind(tensor, name, role)
+        return tensor
+
+    def constant(self, value: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A meta stand-in for a CPU tensor."""
+        dtype = dtype or value.dtype
+        with self.paused():
+            name = self.values.add_constant(value, dtype_name(dtype))
+        return self.declare(name, value.shape, dtype, "constant")
+
+    def operand(self, tensor: torch.Tensor) -> Operand:
+        if not tensor.is_meta:
+            tensor = self.constant(tensor)
+        name = self._bound.get(self.storage_id(tensor))
+        if name is None:
+            raise WorkbenchError(
+                f"{self.module_path or 'the model'} uses a tensor that is no parameter or buffer"
+            )
+        if dtype_name(tensor.dtype) != self.tensors[name].dtype:
+            raise WorkbenchError(f"{self.module_path} views a tensor's bytes as another dtype")
+        return Operand(name, view_of(tensor))
+
+    def role(self, tensor: torch.Tensor) -> Role:
+        return self.tensors[self.operand(tensor).tensor].role
+
+    def value_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What a tensor holds, worked out on the CPU from constants and example inputs."""
+        with self.paused():
+            if not tensor.is_meta:
+                return tensor
+            return self.values.read(self.operand(tensor), self.module_path)
+
+    def emit(
+        self,
+        op: str,
+        inputs: dict[str, torch.Tensor | None],
+        attrs: dict[str, Any],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+    ) -> torch.Tensor:
+        """Record a manifest op with one output, and return that. None stands for absent."""
+        with self.paused():
+            result = torch.empty(tuple(shape), dtype=dtype, device="meta")
+            self.emit_effect(op, inputs, attrs, (self._fresh(result),))
+        return result
+
+    def emit_effect(
+        self,
+        op: str,
+        inputs: dict[str, torch.Tensor | None],
+        attrs: dict[str, Any],
+        outputs: tuple[Operand, ...] = (),
+    ) -> None:
+        with self.paused():
+            operands = {k: self.operand(v) for k, v in inputs.items() if v is not None}
+        given = {key: _plain(value) for key, value in attrs.items() if value is not None}
+        self._append(op, operands, given, outputs)
+
+    def on_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._paused or op.is_view:
+            return op(*args, **kwargs)
+        named = named_arguments(op, args, kwargs)
+        tensors = [value for value in named.values() if isinstance(value, torch.Tensor)]
+        device = named.get("device")
+        if not any(tensor.is_meta for tensor in tensors):
+            return self._on_host(op, args, kwargs, device)
+        packet = op.overloadpacket
+        leaves = packet is aten._to_copy and device is not None and device.type != "meta"
+        if leaves or packet in _READS_VALUES or _is_shaped_by_values(op, named):
+            on_cpu, keywords = tree_map_only(torch.Tensor, self.value_of, (args, kwargs))
+            result = op(*on_cpu, **keywords)
+            return result if leaves else tree_map_only(torch.Tensor, self.constant, result)
+        if packet is aten.index and (indices := self._masks_as_indices(args[1])):
+            return self.on_op(op, (args[0], indices), kwargs)
+        if packet is aten._unsafe_view or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        if not all(tensor.is_meta for tensor in tensors):
+            args, kwargs = tree_map_only(torch.Tensor, self._on_meta, (args, kwargs))
+            named = named_arguments(op, args, kwargs)
+        if written := written_arguments(op):
+            return self._write_in_place(op, named, written[0])
+        result = self._infer(op, args, kwargs, named)
+        self._record(op, named, result_tensors(result))
+        return result
+
+    def _on_meta(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.is_meta else self.constant(tensor)
+
+    def _on_host(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: Any) -> Any:
+        """A call with no graph tensor: it runs on the CPU, unless it makes one."""
+        if device is None or device.type != "meta":
+            return op(*args, **kwargs)
+        if op.overloadpacket is aten._to_copy:
+            return self.constant(args[0], kwargs.get("dtype"))
+        result = op(*args, **kwargs)
+        self._record(op, named_arguments(op, args, kwargs), result_tensors(result))
+        return result
+
+    def _masks_as_indices(self, indices: Sequence[Any]) -> list[Any]:
+        """A boolean index picks a number of rows that only its values tell."""
+        if not any(index is not None and index.dtype == torch.bool for index in indices):
+            return []
+        plain: list[Any] = []
+        for index in indices:
+            if index is None or index.dtype != torch.bool:
+                plain.append(index)
+            else:
+                plain += map(self.constant, self.value_of(index).nonzero(as_tuple=True))
+        return plain
+
+    def _infer(
+        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], named: dict[str, Any]
+    ) -> Any:
+        """Run the meta kernel once per distinct call: most are Python, and layers repeat."""
+        key = (op, *((name, _signature(value)) for name, value in named.items()))
+        if key not in self._shapes:
+            result = op(*args, **kwargs)
+            found = [(tuple(t.shape), t.stride(), t.dtype) for t in result_tensors(result)]
+            if not found:
+                return result
+            self._shapes[key] = (isinstance(result, torch.Tensor), found)
+        single, metadata = self._shapes[key]
+        fresh = [
+            torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            if _is_dense(shape, strides)
+            else torch.empty(shape, dtype=dtype, device="meta")
+            for shape, strides, dtype in metadata
+        ]
+        return fresh[0] if single else tuple(fresh)
+
+    def _record(self, op: Any, named: dict[str, Any], results: list[torch.Tensor]) -> None:
+        if results:
+            name, inputs, attrs = self._describe(op, named, results[0])
+            self._append(name, inputs, attrs, tuple(map(self._fresh, results)))
+
+    def _describe(
+        self, op: Any, named: dict[str, Any], result: torch.Tensor
+    ) -> tuple[str, dict[str, Operand], dict[str, Any]]:
+        """The out-of-place step for a call. All copies become one op, and so do all fills."""
+        base = op.overloadpacket.__name__.removesuffix("_")
+        if base == "fill" and isinstance(named["value"], torch.Tensor):
+            base, named = "copy", {"src": named["value"]}
+        if base in _COPIES:
+            source = self.operand(named[_COPIES[base]])
+            spread = Operand(source.tensor, source.view.expand(tuple(result.shape)))
+            return COPY, {"self": spread}, {}
+        fill = _FILLS.get(base.removeprefix("new_").removesuffix("_like"))
+        if fill is not None:
+            fill = named.get("fill_value", named.get("value", fill))
+            full = {"size": result.shape, "fill_value": fill, "dtype": result.dtype}
+            return "aten.full.default", {}, {key: _plain(value) for key, value in full.items()}
+        inputs, attrs = {}, {}
+        for name, value in named.items():
+            if isinstance(value, torch.Tensor):
+                inputs[name] = self.operand(value)
+            elif name not in _PLACEMENT:
+                attrs[name] = _plain(value)
+        overload = op._overloadname
+        if overload.endswith("out") and inputs.pop("out", None):
+            overload = overload.removesuffix("out").removesuffix("_")
+            overload = overload or ("Tensor" if hasattr(op.overloadpacket, "Tensor") else "default")
+        return f"{op.namespace}.{base}.{overload}", inputs, attrs
+
+    def _write_in_place(self, op: Any, named: dict[str, Any], argument: str) -> torch.Tensor:
+        """Compute into a new tensor, and bind the storage to that from here on."""
+        target: torch.Tensor = named[argument]
+        if target.numel() == 0:
+            return target
+        old = self.operand(target)
+        held = self.tensors[old.tensor]
+        if held.role in ("kv", "state"):
+            raise WorkbenchError(f"{self.module_path} writes to its cache behind the cache's back")
+        name, inputs, attrs = self._describe(op, named, target)
+        if old.view.elements == prod(held.shape):
+            view = old.view
+        else:
+            part = torch.empty(target.shape, dtype=target.dtype, device="meta")
+            piece = self._fresh(part)
+            self._append(name, inputs, attrs, (piece,))
+            name, view = "aten.as_strided_scatter.default", TensorView.dense(held.shape)
+            inputs = {"self": held.whole(old.tensor), "src": piece}
+            attrs = {
+                "size": list(old.view.shape),
+                "stride": list(old.view.strides),
+                "storage_offset": old.view.offset,
+            }
+        new = self._bound[self.storage_id(target)] = self._next_name()
+        self.tensors[new] = Tensor(held.shape, held.dtype, "value")
+        self._append(name, inputs, attrs, (Operand(new, view),))
+        return target
+
+    def _next_name(self) -> str:
+        return f"%{len(self.tensors)}"
+
+    def _fresh(self, tensor: torch.Tensor) -> Operand:
+        name = self._next_name()
+        self.bind(tensor, name, "value")
+        return Operand(name, view_of(tensor))
+
+    def _append(
+        self,
+        op: str,
+        inputs: dict[str, Operand],
+        attrs: dict[str, Any],
+        outputs: tuple[Operand, ...],
+    ) -> None:
+        if len(self.steps) >= self._max_steps:
+            raise TooManySteps(
+                f"one pass takes over {self._max_steps:,} ops, which is the limit; "
+                "try a smaller --prefill or --layers"
+            )
+        self.steps.append(Step(op, inputs, attrs, outputs, self.module_path))
+
+
+def _is_shaped_by_values(op: Any, named: dict[str, Any]) -> bool:
+    if op is aten.repeat_interleave.Tensor:
+        return named.get("output_size") is None
+    return op.overloadpacket in _SHAPED_BY_VALUES
+
+
+def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return TensorView(shape, strides).end == prod(shape)
+
+
+def _signature(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return (value.shape, value.stride(), value.dtype)
+    return tuple(value) if isinstance(value, list) else (type(value), value)
+
+
+def _plain(value: object) -> Any:
+    """An argument as JSON can hold it."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, torch.dtype):
+        return dtype_name(value)
+    if isinstance(value, float):
+        return float(value) if isfinite(value) else str(value)
+    return value if value is None or isinstance(value, int | str) else str(value)

@@ -1,0 +1,56 @@
+"""Puts the stand-ins into transformers for the length of one trace, and takes them out again."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from workbench.compiler.capture.attention import AttentionSeam
+from workbench.compiler.capture.cache import TapedCache
+from workbench.compiler.capture.functions import FunctionSeam
+from workbench.compiler.capture.mixers import MixerSeam
+
+_ABSENT = object()
+
+
+@contextmanager
+def _replaced(namespace: dict[str, Any], name: str, value: object) -> Iterator[None]:
+    previous = namespace.get(name, _ABSENT)
+    namespace[name] = value
+    try:
+        yield
+    finally:
+        if previous is _ABSENT:
+            del namespace[name]
+        else:
+            namespace[name] = previous
+
+
+@contextmanager
+def recording(model: torch.nn.Module, cache: TapedCache) -> Iterator[None]:
+    """Inside, what the model computes is recorded by the cache's recorder."""
+    attention, mixers = AttentionSeam(cache.recorder, cache), MixerSeam(cache)
+    stand_ins: list[tuple[dict[str, Any], str, object]] = [
+        (vars(ALL_ATTENTION_FUNCTIONS), "get_interface", lambda *_: attention.attend),
+        (vars(ALL_EXPERTS_FUNCTIONS), "get_interface", lambda *_: mixers.experts),
+        (ALL_MASK_ATTENTION_FUNCTIONS._local_mapping, "eager", attention.mask),
+    ]
+    modules = list(model.modules())
+    for file in {type(module).__module__ for module in modules}:
+        names = vars(sys.modules[file])
+        stand_ins += [(names, k, v) for k, v in mixers.kernel_functions().items() if k in names]
+    for module in modules:
+        if hasattr(type(module), "expand_kv"):
+            stand_ins.append((vars(module), "expand_kv", attention.noting_latents(module)))
+    with ExitStack() as stack:
+        for stand_in in stand_ins:
+            stack.enter_context(_replaced(*stand_in))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(FunctionSeam(cache.recorder, attention))
+        stack.enter_context(cache.recorder)
+        yield

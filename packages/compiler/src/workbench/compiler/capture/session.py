@@ -1,0 +1,79 @@
+"""Captures on demand, from one meta model. This is where torch and transformers are needed."""
+
+import logging
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from workbench.compiler.capture.symbolic import Template, generalise, probes
+from workbench.compiler.graph import Captured, ModelFacts, Sizes
+from workbench.core.errors import WorkbenchError
+from workbench.core.result import Part
+
+_ONE_AT_A_TIME = threading.RLock()
+"""The stand-ins go into transformers' global tables."""
+
+
+@contextmanager
+def using_transformers(failure: str) -> Iterator[None]:
+    """Keep the libraries quiet, and turn whatever a model's code raises into one message."""
+    muted = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with _ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"):
+            yield
+    except WorkbenchError as error:
+        raise type(error)(f"{failure}: {error}") from error
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400]
+        raise WorkbenchError(
+            f"{failure}: transformers raised {type(error).__name__}: {cause} "
+            "(check the config and the sizes asked for)"
+        ) from error
+    finally:
+        logging.disable(muted)
+
+
+class Session:
+    """`image_size` is None for the model's own."""
+
+    def __init__(
+        self, name: str, config: str, layers: int | None, part: Part, image_size: int | None
+    ) -> None:
+        self._name, self._image_size = name, image_size
+        with using_transformers(f"cannot build {name}"):
+            from workbench.compiler.capture.model import MetaModel
+
+            self._model = MetaModel(config, layers, part)
+            self.facts: ModelFacts = self._model.facts()
+
+    def capture(self, kind: str, sizes: Sizes) -> Captured:
+        """One pass, "text" or "vision", at exactly these sizes."""
+        with using_transformers(f"cannot trace the {kind} pass of {self._name}"):
+            return self._capture(kind, sizes)[0]
+
+    def capture_symbolic(self, kind: str) -> tuple[Template, Captured] | None:
+        """One pass for all sizes, or None where its structure depends on them."""
+        small, large = probes(self.facts.trained_context, self.facts.generates)
+        try:
+            with using_transformers(""):
+                first, steps, was_read = self._capture(kind, small)
+                if was_read:
+                    return None
+                second, _, _ = self._capture(kind, large, max_steps=steps)
+        except WorkbenchError:
+            return None  # A direct capture will succeed or say why not.
+        template = generalise((small, first.trace), (large, second.trace))
+        return (template, first) if template and first.constants == second.constants else None
+
+    def _capture(self, kind: str, sizes: Sizes, **limit: int) -> tuple[Captured, int, bool]:
+        from workbench.compiler.capture.forward import Forward, record_vision
+
+        if kind == "vision":
+            forward = record_vision(self._model, sizes, self._image_size, **limit)
+        else:
+            forward = Forward(self._model, sizes, **limit).text()
+        was_read = forward.recorder.values.was_read
+        captured = forward.captured(fold_all=kind == "vision" and was_read)
+        return captured, len(forward.recorder.steps), was_read

@@ -1,0 +1,70 @@
+"""Values of traced tensors, worked out on the CPU when a model's code asks for one."""
+
+import hashlib
+
+import torch
+
+from workbench.compiler.graph import LENGTH, POSITION, Tensor
+from workbench.core.errors import WorkbenchError
+from workbench.core.program import Operand, Step
+from workbench.manifest.interpreter import dense_result, run_step, window, working_dtype
+
+MAX_ELEMENTS = 1 << 28
+
+
+def stored_bytes(value: torch.Tensor) -> bytes:
+    return value.detach().numpy().tobytes()
+
+
+class Values:
+    """Replays the steps behind a tensor, from constants and examples of the run-time inputs."""
+
+    def __init__(self, steps: list[Step], tensors: dict[str, Tensor]) -> None:
+        self.known: dict[str, torch.Tensor] = {}
+        self.was_read = False
+        """Whether the trace hangs on some value, and so may hold for its own sizes only."""
+        self.position_reader = ""
+        """A module that took a number from the position, which the trace now has built in."""
+        self._steps, self._tensors = steps, tensors
+
+    def add_constant(self, value: torch.Tensor, dtype: str) -> str:
+        """Keep a value, under a name made from its contents so that equal ones are one."""
+        value = value.to(working_dtype(dtype)).contiguous().clone()
+        digest = hashlib.sha256(f"{value.shape}{dtype}".encode() + stored_bytes(value))
+        name = f"constant.{digest.hexdigest()[:10]}"
+        self.known[name] = value
+        return name
+
+    def read(self, operand: Operand, module: str) -> torch.Tensor:
+        needed, steps = {operand.tensor}, []
+        for step in reversed(self._steps):
+            if any(output.tensor in needed for output in step.outputs):
+                steps.append(step)
+                needed.update(source.tensor for source in step.inputs.values())
+        for name in sorted(needed - self.known.keys()):
+            self._start(name, module or "the model")
+        self.was_read = True
+        if needed & {POSITION, LENGTH} and self._tensors[operand.tensor].dtype != "bool":
+            self.position_reader = self.position_reader or module or "the model"
+        for step in reversed(steps):
+            if step.outputs[0].tensor not in self.known:
+                self.run(step)
+        return window(self.known[operand.tensor], operand.view)
+
+    def run(self, step: Step) -> None:
+        inputs = {key: window(self.known[o.tensor], o.view) for key, o in step.inputs.items()}
+        for output, result in zip(step.outputs, run_step(step, inputs), strict=True):
+            tensor = self._tensors[output.tensor]
+            self.known[output.tensor] = dense_result(result, output.view, tensor.dtype)
+
+    def _start(self, name: str, module: str) -> None:
+        """Give an input its example: all ones, which no model takes for padding."""
+        tensor = self._tensors[name]
+        if tensor.whole(name).view.elements > MAX_ELEMENTS or tensor.role not in ("value", "input"):
+            raise WorkbenchError(
+                f"{module} decides what to do from values that depend on {name}, "
+                "and a trace without weights has none"
+            )
+        if tensor.role == "input":
+            ones = torch.ones(tensor.shape)
+            self.known[name] = dense_result(ones, tensor.whole(name).view, tensor.dtype)

@@ -1,0 +1,116 @@
+"""The graph: a model's passes as plain data, for no target in particular."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from workbench.core.layout import Shape
+from workbench.core.program import Operand, Step
+from workbench.core.views import TensorView
+
+Role = Literal["weight", "constant", "kv", "state", "input", "value"]
+MODEL_DTYPE = "bfloat16"
+"""What models are traced in. A tensor of this dtype takes the chosen format; others keep theirs."""
+COPY = "aten.clone.default"
+"""The one op for a copy or a cast: its output's tensor says which dtype and order result."""
+POSITION, LENGTH = "position", "length"
+"""Run-time inputs: the tokens already cached, and how many of this pass's tokens are real."""
+
+
+class Tensor(Struct, frozen=True, array_like=True, gc=False):
+    """A dense tensor, its axes in memory order.
+
+    A `weight` comes from the checkpoint, and a `constant` from the model's code. `kv` and `state`
+    stores outlive a pass and are written in place. A `value` is written once, by one step.
+    """
+
+    shape: Shape
+    dtype: str
+    role: Role
+
+    def whole(self, name: str) -> Operand:
+        return Operand(name, TensorView.dense(self.shape))
+
+
+class Trace(Struct, frozen=True):
+    """One forward pass, with its steps in order. `outputs` names the values that it returns."""
+
+    steps: tuple[Step, ...]
+    tensors: dict[str, Tensor]
+    outputs: tuple[str, ...]
+    unrunnable: str = ""
+
+    def with_role(self, *roles: Role) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.tensors.items() if tensor.role in roles}
+
+    def producers(self) -> dict[str, Step]:
+        return {output.tensor: step for step in self.steps for output in step.outputs}
+
+    def readers(self) -> dict[str, list[int]]:
+        """The indices of the steps that take each tensor, each once."""
+        found: dict[str, list[int]] = defaultdict(list)
+        for index, step in enumerate(self.steps):
+            for name in {operand.tensor for operand in step.inputs.values()}:
+                found[name].append(index)
+        return found
+
+    def with_steps(
+        self, steps: Iterable[Step], changed: dict[str, Tensor] | None = None
+    ) -> "Trace":
+        return replace(self, steps=tuple(steps), tensors=self.tensors | (changed or {}))
+
+    def renamed(self, names: dict[str, str]) -> "Trace":
+        steps = tuple(renamed_step(step, names) for step in self.steps)
+        tensors = {names.get(name, name): tensor for name, tensor in self.tensors.items()}
+        return replace(self, steps=steps, tensors=tensors)
+
+
+def renamed_step(step: Step, names: dict[str, str]) -> Step:
+    def rename(operand: Operand) -> Operand:
+        return Operand(names[operand.tensor], operand.view) if operand.tensor in names else operand
+
+    inputs = {key: rename(operand) for key, operand in step.inputs.items()}
+    return replace(step, inputs=inputs, outputs=tuple(map(rename, step.outputs)))
+
+
+class Sizes(Struct, frozen=True):
+    """The sizes that a trace is for: sequences, tokens in the pass, and tokens in the cache."""
+
+    batch: int
+    tokens: int
+    context: int
+
+
+class Weight(Struct, frozen=True, array_like=True, gc=False):
+    """A tensor of the checkpoint. Tied ones appear once. A buffer is not a parameter."""
+
+    shape: Shape
+    dtype: str
+    is_parameter: bool
+    module_type: str
+
+
+class ModelFacts(Struct, frozen=True):
+    """What is known of a model without running it.
+
+    `passes` has "text" where it takes tokens and "vision" where it takes images. `generates`
+    tells a language model from an encoder.
+    """
+
+    weights: dict[str, Weight]
+    passes: tuple[str, ...]
+    generates: bool
+    layers: int | None
+    trained_context: int | None
+    image_size: int | None
+
+
+class Captured(Struct, frozen=True):
+    """A trace, with its constants' values as stored and what its capture had to assume."""
+
+    trace: Trace
+    constants: dict[str, bytes] = {}
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,157 @@
+"""The compiler, stage by stage: source, capture, passes, plan, count, verify."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import prod
+from os import PathLike
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from workbench.compiler.assemble import assemble
+from workbench.compiler.capture.graphs import Graphs
+from workbench.compiler.graph import LENGTH, POSITION, Captured, ModelFacts, Sizes, Trace
+from workbench.compiler.passes.caches import size_caches
+from workbench.compiler.passes.copies import drop_copies
+from workbench.compiler.passes.forms import FormatChoice, tensor_forms, weight_forms
+from workbench.compiler.passes.fuse import fuse
+from workbench.compiler.plan import Schedule, Stored
+from workbench.compiler.progress import Progress, silent
+from workbench.compiler.remarks import active_params, notes, warnings
+from workbench.compiler.settings import check_positions, choose_formats, choose_sizes, requested
+from workbench.compiler.source import Model, resolve
+from workbench.core.layout import WeightForm
+from workbench.core.result import CompileResult, Settings
+from workbench.core.target import Target
+from workbench.core.targets import load_target
+
+
+def compile_model(
+    model: str | PathLike[str] | CompileResult | Sequence[Mapping[str, Any]] | Mapping[str, Any],
+    target: str | PathLike[str] | Target = "h200",
+    *,
+    batch: int = 1,
+    context: int | None = None,
+    prefill: int | None = None,
+    layers: int | None = None,
+    part: str = "all",
+    images: int | None = None,
+    image_size: int | None = None,
+    page_size: int | None = None,
+    weight_format: str | None = None,
+    kv_format: str | None = None,
+    activation_format: str | None = None,
+    encode: Iterable[str] | Mapping[str, str] = (),
+    fuse: bool = True,
+    reuse: bool = True,
+    with_weights: bool = False,
+    progress: Progress = silent,
+) -> CompileResult:
+    """Compile a model for a target. The keywords mirror the flags of `workbench compile`.
+
+    `model` is a preset, a hub id, a folder, a `config.json`, a hand-written sequence as a file or
+    a list, or an earlier result, whose model is compiled again. `with_weights` checks the
+    checkpoint now, and has `save` write the image.
+    """
+    settings = requested(
+        batch=batch,
+        context=context,
+        prefill=prefill,
+        layers=layers,
+        part=part,
+        images=images,
+        image_size=image_size,
+        page_size=page_size,
+        weight_format=weight_format,
+        kv_format=kv_format,
+        activation_format=activation_format,
+        encode=encode,
+        fuse=fuse,
+        reuse=reuse,
+    )
+    device = load_target(target)
+    source = resolve(model, with_weights, progress)
+    if source.source.kind == "sequence":
+        from workbench.compiler.sequence import compile_sequence
+
+        return compile_sequence(source, device, settings)
+    result = _compile(source, device, settings, progress)
+    if with_weights:
+        from workbench.compiler.image import attach_image
+
+        attach_image(result, source, progress)
+    return result
+
+
+def recompile(result: CompileResult, **changes: Any) -> CompileResult:
+    """Compile a result's model again, as it was asked for but for `changes` to the keywords."""
+    return compile_model(result, **{"target": result.target} | asdict(result.requested) | changes)
+
+
+def _compile(model: Model, target: Target, asked: Settings, progress: Progress) -> CompileResult:
+    formats = choose_formats(asked, model.scheme, target)
+    graphs = Graphs(model.name, model.source.config, asked, progress)
+    facts = graphs.facts
+    settings = choose_sizes(asked, facts, formats)
+    phases = _capture(graphs, facts, settings)
+
+    progress("Planning memory and counting kernels", None)
+    traces = {
+        name: size_caches(drop_copies(captured.trace), sizes, settings.page_size)
+        for name, (sizes, captured) in phases.items()
+    }
+    forms = weight_forms(facts.weights, traces.values(), formats, target)
+    schedules = [
+        _schedule(name, sizes, traces[name], forms, formats, target, settings.fuse)
+        for name, (sizes, _) in phases.items()
+    ]
+    params = sum(prod(weight.shape) for weight in facts.weights.values() if weight.is_parameter)
+    result = CompileResult(
+        model=model.name,
+        source=model.source,
+        target=target,
+        settings=settings,
+        requested=asked,
+        params=params,
+        active_params=active_params(params, traces.values()),
+        regions=(),
+        constants={k: v for _, each in phases.values() for k, v in each.constants.items()},
+        notes=notes(traces, formats),
+        warnings=warnings(traces, facts, settings, model.scheme),
+    )
+    weights = [Stored(name, "weight", w.shape, forms[name]) for name, w in facts.weights.items()]
+    return assemble(result, weights, schedules)
+
+
+def _capture(
+    graphs: Graphs, facts: ModelFacts, settings: Settings
+) -> dict[str, tuple[Sizes, Captured]]:
+    """The phases. Prefill and decode are one pass, at two numbers of tokens."""
+    phases = {}
+    if settings.images:
+        sizes = Sizes(settings.batch * settings.images, 1, 1)
+        phases["vision"] = (sizes, graphs.at("vision", sizes))
+    if settings.prefill and settings.context:
+        sizes = Sizes(settings.batch, settings.prefill, settings.context)
+        phases["prefill"] = (sizes, captured := graphs.at("text", sizes))
+        check_positions(captured.trace, facts, settings.context)
+        if captured.trace.with_role("kv", "state"):
+            sizes = replace(sizes, tokens=1)
+            phases["decode"] = (sizes, graphs.at("text", sizes))
+    return phases
+
+
+def _schedule(
+    name: str,
+    sizes: Sizes,
+    trace: Trace,
+    weights: dict[str, WeightForm],
+    formats: FormatChoice,
+    target: Target,
+    fused: bool,
+) -> Schedule:
+    """Prefill is counted for a full first chunk, and decode for a full cache."""
+    forms = tensor_forms(trace, weights, formats, target)
+    position = sizes.context - 1 if name == "decode" else 0
+    groups = fuse(trace) if fused else [[step] for step in trace.steps]
+    values = {POSITION: position, LENGTH: sizes.tokens}
+    return Schedule(name, sizes.tokens, values, trace, groups, forms, formats.activation.element)

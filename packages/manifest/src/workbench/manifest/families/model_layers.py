@@ -1,0 +1,133 @@
+"""Experts, rope from given tables, and gated activations, as compiled models use them."""
+
+from __future__ import annotations
+
+from math import ceil
+
+from workbench.core.program import MatMul
+from workbench.manifest import Call, Constraint, Entry, Option, Tensor, TensorArg, Work
+from workbench.manifest.expression import broadcast
+from workbench.manifest.lazy import torch
+from workbench.manifest.rotation import ROPE_LAYOUT, ROTATION_FLOPS
+from workbench.manifest.signature import INDEX
+from workbench.manifest.workload import bf16, fp32, holding, row, small
+
+
+def _experts(
+    x: torch.Tensor, weight: torch.Tensor, expert_ids: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    routed = x.float().expand(-1, expert_ids.shape[1], -1)
+    y = routed.new_zeros((*expert_ids.shape, weight.shape[1]))
+    for expert in () if x.is_meta else expert_ids.unique().tolist():
+        chosen = expert_ids == expert
+        y[chosen] = routed[chosen] @ weight[expert].float().T
+    return (y if bias is None else y + bias[expert_ids]).to(x.dtype)
+
+
+def _experts_work(c: Call) -> Work:
+    if c.expert_ids.values is None:
+        distinct = c.E * (1 - (1 - c.J / c.E) ** c.M)
+    else:
+        distinct = len(set(c.expert_ids.flat_values()))
+    outputs, products = c.M * c.J * c.N, max(round(distinct), 1)
+    return Work(
+        2 * outputs * c.K + outputs * bool(c.bias),
+        reads={"weight": round(distinct * c.N * c.K), "bias": round(distinct * c.N)},
+        matmuls=(MatMul(products, ceil(c.M * c.J / products), c.N, c.K),),
+        matmul_flops=2 * outputs * c.K,
+    )
+
+
+EXPERTS = Entry(
+    name="experts",
+    summary=(
+        "Each token times the weights of the J experts that it is routed to. x has one row for a "
+        "token, or one for each of its experts."
+    ),
+    inputs=(
+        Tensor("x", "M, R, K"),
+        Tensor("weight", "E, N, K", constant=True),
+        Tensor("expert_ids", "M, J", INDEX),
+        Tensor("bias", "E, N", optional=True, constant=True),
+    ),
+    outputs=(Tensor("y", "M, J, N", "x"),),
+    constraints=(
+        Constraint("R is 1 or J", lambda c: c.R in (1, c.J)),
+        Constraint("J is from 1 to E", lambda c: 1 <= c.J <= c.E),
+    ),
+    obligations=("expert_ids are below E",),
+    formula=(
+        "2K per output, +1 with a bias. Only routed experts are read; where the routing is not "
+        "given, that is the E·(1 − (1 − J/E)^M) expected of uniform, independent choices"
+    ),
+    cost=_experts_work,
+    compute=_experts,
+    rows=lambda: (
+        row(
+            "Qwen3-30B-A3B gate_up_proj, decode",
+            x=bf16(16, 1, 2048),
+            weight=bf16(128, 1536, 2048),
+            expert_ids=TensorArg((16, 8), "int64"),
+        ),
+        small(
+            x=fp32(3, 2, 4),
+            weight=bf16(5, 6, 4),
+            expert_ids=holding([[0, 3], [3, 4], [4, 0]], "int64"),
+            bias=fp32(5, 6),
+        ),
+    ),
+)
+
+
+def _apply_rope(
+    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, rope_layout: str
+) -> torch.Tensor:
+    axis, pairs = (-2, (2, -1)) if rope_layout == "neox" else (-1, (-1, 2))
+    first, second = x.float().unflatten(-1, pairs).unbind(axis)
+    return (x.float() * cos + torch.stack((-second, first), axis).flatten(-2) * sin).to(x.dtype)
+
+
+APPLY_ROPE = Entry(
+    name="apply_rope",
+    summary="Turns each pair of x's columns, given the cosine and sine for every column.",
+    inputs=(Tensor("x", "*S, D"), Tensor("cos", "*A, D"), Tensor("sin", "*A, D")),
+    options=(ROPE_LAYOUT,),
+    outputs=(Tensor("y", "*S, D", "x"),),
+    constraints=(
+        Constraint("D is even", lambda c: c.D % 2 == 0),
+        Constraint("cos and sin broadcast to x", lambda c: broadcast(c.A, c.S) == c.S),
+    ),
+    formula="3 per element",
+    cost=lambda c: Work(ROTATION_FLOPS * c.x.elements),
+    compute=_apply_rope,
+    rows=lambda: (
+        row("Llama-3.1-8B, prefill", x=bf16(32, 512, 128), cos=bf16(512, 128), sin=bf16(512, 128)),
+        small(x=fp32(2, 3, 8), cos=fp32(3, 8), sin=fp32(3, 8), rope_layout="interleaved"),
+    ),
+)
+
+_ACTIVATION_FLOPS = {"silu": 5, "gelu": 5, "gelu_tanh": 9}
+
+
+def _gated_activation(gate: torch.Tensor, up: torch.Tensor, activation: str) -> torch.Tensor:
+    functional, x = torch.nn.functional, gate.float()
+    if activation == "silu":
+        return (functional.silu(x) * up).to(gate.dtype)
+    approximate = "tanh" if activation == "gelu_tanh" else "none"
+    return (functional.gelu(x, approximate=approximate) * up).to(gate.dtype)
+
+
+GATED_ACTIVATION = Entry(
+    name="gated_activation",
+    summary="activation(gate) × up.",
+    inputs=(Tensor("gate", "*S"), Tensor("up", "*S")),
+    options=(Option("activation", str, "silu", tuple(_ACTIVATION_FLOPS)),),
+    outputs=(Tensor("y", "*S", "gate"),),
+    formula="6 per output; 10 with gelu_tanh",
+    cost=lambda c: Work((_ACTIVATION_FLOPS[c.activation] + 1) * c.gate.elements),
+    compute=_gated_activation,
+    rows=lambda: (
+        row("Llama-3.1-8B MLP, prefill", gate=bf16(512, 14336), up=bf16(512, 14336)),
+        small(gate=fp32(3, 6), up=fp32(3, 6), activation="gelu_tanh"),
+    ),
+)

@@ -1,0 +1,84 @@
+"""Compiles every causal-LM type that transformers knows, from its default config.
+
+    python -m tools.zoo [TYPE...]
+
+A type counts where transformers itself can build it on the meta device, and passes where it
+compiles with transformers' own parameter count.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from workbench.compiler import compile_model
+from workbench.compiler.capture.session import using_transformers
+from workbench.core import WorkbenchError
+
+REQUIRED_SHARE = 0.95
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`failure` is empty for a pass."""
+
+    failure: str = ""
+    unpriced: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()
+
+
+def try_type(model_type: str) -> Outcome | None:
+    """None where transformers cannot build the type either."""
+    try:
+        with using_transformers(model_type), torch.device("meta"):
+            config = transformers.AutoConfig.for_model(model_type)
+            text = config.to_json_string(use_diff=False)
+            model = transformers.AutoModelForCausalLM.from_config(config)
+    except WorkbenchError:
+        return None
+    expected = sum(parameter.numel() for parameter in model.parameters())
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / f"{model_type}.json"
+        path.write_text(text)
+        try:
+            result = compile_model(path, context=64, prefill=16)
+        except WorkbenchError as error:
+            return Outcome(str(error))
+    if result.params != expected:
+        return Outcome(f"{result.params:,} parameters where transformers has {expected:,}")
+    unrunnable = {phase.unrunnable for phase in result.phases if phase.unrunnable}
+    return Outcome("", result.unpriced, (*result.warnings, *unrunnable))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    outcomes = {}
+    for model_type in parser.parse_args().types:
+        start = time.perf_counter()
+        if (outcome := try_type(model_type)) is None:
+            print(f"{model_type:28} skipped: transformers cannot build it", flush=True)
+            continue
+        outcomes[model_type] = outcome
+        verdict = f"FAILED: {outcome.failure}" if outcome.failure else "ok"
+        seconds = time.perf_counter() - start
+        print(
+            f"{model_type:28} {seconds:5.1f} s  {verdict}", *outcome.remarks, sep="; ", flush=True
+        )
+    failed = [name for name, outcome in outcomes.items() if outcome.failure]
+    unpriced = sorted({op for outcome in outcomes.values() for op in outcome.unpriced})
+    share = 1 - len(failed) / max(len(outcomes), 1)
+    print(f"\n{len(outcomes) - len(failed)} of {len(outcomes)} compile ({share:.1%}, exact count)")
+    print("Failures:", ", ".join(failed) or "none")
+    print("Ops without a cost rule:", ", ".join(unpriced) or "none")
+    return share < REQUIRED_SHARE
+
+
+if __name__ == "__main__":
+    sys.exit(main())
