@@ -19,6 +19,7 @@ Args = Mapping[str, Any]
 
 MAX_AXES = 32
 MAX_ELEMENTS = 1 << 63
+_VALUE_KINDS: dict[str, set[type]] = {"float": {int, float}, "bool": {bool}}
 _KINDS = {
     bool: "true or false",
     int: "a whole number",
@@ -168,7 +169,7 @@ def _check_values(name: str, tensor: TensorArg) -> None:
             raise WorkbenchError(f"{name}'s values do not have its shape, {list(tensor.shape)}")
         level = [item for row in level for item in row]
     row = DTYPES[tensor.dtype]
-    kinds = {"float": {int, float}, "bool": {bool}}.get(row.category, {int})
+    kinds = _VALUE_KINDS.get(row.category, {int})
     fits = set(map(type, level)) <= kinds
     if fits and level and kinds == {int}:
         low = -(1 << row.bits - 1) if row.category == "int" else 0
@@ -194,4 +195,4 @@ def checked_option(spec: Option, value: Any) -> Any:
 def _is_of_kind(value: Any, kind: type) -> bool:
     if type(value) is int:
         return kind in (int, float) and abs(value) < MAX_ELEMENTS
-    return type(value) is kind and (kind is not float or isfinite(value))
+    return (kind is float and isfinite(value)) if type(value) is float else type(value) is kind

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from workbench.core.dtypes import dtype
 from workbench.core.errors import WorkbenchError, unknown
 from workbench.core.files import read_text
 from workbench.manifest.registry import entry, find_entry
@@ -87,9 +88,9 @@ def _read_tensor(name: str, table: dict[str, Any]) -> TensorArg:
     for key in table:
         if key not in _TENSOR_KEYS:
             raise WorkbenchError(f"in {name[:100]!r}: {unknown('key', key, _TENSOR_KEYS)}")
-    shape, dtype = table.get("shape"), table.get("dtype")
-    if not isinstance(shape, list) or not isinstance(dtype, str):
+    shape, element = table.get("shape"), table.get("dtype")
+    if not isinstance(shape, list) or not isinstance(element, str):
         raise WorkbenchError(
             f'{name[:100]!r} needs a shape and a dtype, as in {{"shape": [2, 8], "dtype": "bf16"}}'
         )
-    return TensorArg(tuple(shape), dtype, table.get("values"))
+    return TensorArg(tuple(shape), dtype(element).name, table.get("values"))

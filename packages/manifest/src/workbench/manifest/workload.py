@@ -38,7 +38,8 @@ def fp32(*shape: int) -> TensorArg:
 
 def holding(values: list[Any], dtype: str = "int32") -> TensorArg:
     """A tensor with these contents, given as nested lists."""
-    shape, level = [], values
+    shape: list[int] = []
+    level: object = values
     while isinstance(level, list):
         shape.append(len(level))
         level = level[0] if level else 0

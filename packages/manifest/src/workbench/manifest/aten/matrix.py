@@ -42,8 +42,9 @@ def _accumulating(left: str, right: str) -> Cost:
 
 
 def _linear(op: Operands) -> Work:
-    *_, n, k = (1, *op["weight"].shape)
-    matmul = MatMul(1, prod(op.source.shape[:-1]), n, k)
+    matmul = MatMul(
+        1, prod(op.source.shape[:-1]), prod(op["weight"].shape[:-1]), op.source.shape[-1]
+    )
     return _dense([matmul], op.result.elements * bool(op["bias"]), {})
 
 

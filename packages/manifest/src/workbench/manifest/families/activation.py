@@ -25,7 +25,7 @@ SOFTMAX = Entry(
 
 
 def _silu_and_mul(x: torch.Tensor) -> torch.Tensor:
-    gate, up = x.float().unflatten(-1, (2, x.shape[-1] // 2)).unbind(-2)
+    gate, up = x.float().chunk(2, -1)
     return (torch.nn.functional.silu(gate) * up).to(x.dtype)
 
 
