@@ -1,6 +1,6 @@
 """The table of entries: those in `families/`, and those that users register."""
 
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from pathlib import Path
 
@@ -13,24 +13,38 @@ _registered: dict[str, Entry] = {}
 
 
 @cache
-def _built_in() -> dict[str, tuple[str, Entry]]:
-    """Each entry that a module of `families` holds, with that module's name."""
-    found: dict[str, tuple[str, Entry]] = {}
-    for path in sorted(Path(__file__).with_name("families").glob("[a-z]*.py")):
-        for value in vars(import_module(f"{__package__}.families.{path.stem}")).values():
-            if isinstance(value, Entry):
-                found.setdefault(value.name, (path.stem, value))
-    return found
+def _sources() -> dict[str, bytes]:
+    paths = sorted(Path(__file__).with_name("families").glob("[a-z]*.py"))
+    return {path.stem: path.read_bytes() for path in paths}
+
+
+@cache
+def _members(family_name: str) -> dict[str, Entry]:
+    module = import_module(f"{__package__}.families.{family_name}")
+    return {value.name: value for value in vars(module).values() if isinstance(value, Entry)}
+
+
+@lru_cache(maxsize=1024)
+def family(name: str) -> str:
+    """The module of `families` that holds an op, or "user" if none does."""
+    # Those that spell the name out are tried first, so that a look-up seldom imports others.
+    spelled = f'name="{name}"'.encode(errors="replace")
+    likeliest_first = sorted(_sources(), key=lambda each: spelled not in _sources()[each])
+    return next((each for each in likeliest_first if name in _members(each)), USER_FAMILY)
+
+
+def is_built_in(name: str) -> bool:
+    return family(name) != USER_FAMILY
 
 
 def entries() -> tuple[Entry, ...]:
     """Every entry, family by family, then users' own."""
-    return (*(value for _, value in _built_in().values()), *_registered.values())
+    built_in = {name: value for each in _sources() for name, value in _members(each).items()}
+    return (*built_in.values(), *_registered.values())
 
 
 def find_entry(name: str) -> Entry | None:
-    built_in = _built_in().get(name)
-    return built_in[1] if built_in else _registered.get(name)
+    return _members(family(name))[name] if is_built_in(name) else _registered.get(name)
 
 
 def entry(name: str) -> Entry:
@@ -39,15 +53,6 @@ def entry(name: str) -> Entry:
         names = (value.name for value in entries())
         raise unknown("op", name, names, "'workbench manifest list' lists all")
     return found
-
-
-def is_built_in(name: str) -> bool:
-    return name in _built_in()
-
-
-def family(name: str) -> str:
-    """The family that an op belongs to: the name of its module, or "user"."""
-    return _built_in()[name][0] if is_built_in(name) else USER_FAMILY
 
 
 def register(new: Entry) -> None:

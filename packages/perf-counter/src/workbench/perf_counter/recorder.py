@@ -4,6 +4,7 @@ import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -21,7 +22,6 @@ from workbench.perf_counter.tape import (
     dtype_name,
     named_arguments,
     result_tensors,
-    view_of,
     written_arguments,
 )
 from workbench.perf_counter.traffic import FusedTraffic, Touch, bytes_by_storage
@@ -71,7 +71,7 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
             pending += item.values()
         elif isinstance(item, list | tuple | set | frozenset):
             pending += item
-        elif not callable(item) and not isinstance(item, type(torch)):
+        elif not callable(item) and not isinstance(item, ModuleType):
             pending += getattr(item, "__dict__", {}).values()
             pending += [getattr(item, slot, None) for slot in getattr(item, "__slots__", ())]
 
@@ -210,10 +210,13 @@ class Recorder(Tape):
         return touches
 
     def _whole(self, tensor: torch.Tensor) -> Touch:
-        view, size = view_of(tensor), tensor.element_size()
-        strides = (*(stride * size for stride in view.strides), 1)
-        in_bytes = TensorView((*view.shape, size), strides, view.offset * size)
-        return Touch(self.storage_id(tensor), in_bytes)
+        size = tensor.element_size()
+        shape: tuple[int, ...] = (tensor.numel() * size,)
+        strides: tuple[int, ...] = (1,)
+        if not tensor.is_contiguous():
+            shape, strides = (*tensor.shape, size), (*(each * size for each in tensor.stride()), 1)
+        offset = int(tensor.storage_offset()) * size
+        return Touch(self.storage_id(tensor), TensorView(shape, strides, offset))
 
     def _by_kind(self, read_bytes: dict[int, int]) -> tuple[int, int]:
         """The bytes that are constants', and the rest."""

@@ -23,6 +23,8 @@ class Touch(Struct, frozen=True, gc=False):
 def distinct_bytes(touches: Collection[Touch]) -> int:
     """Over touches of one storage."""
     whole = [touch.view for touch in touches if touch.part_bytes is None]
+    if len(touches) == len(whole) == 1 and whole[0].strides == (1,):
+        return whole[0].elements
     if len(whole) == len(touches):
         return distinct_elements(whole)
     parts = sum(touch.part_bytes or 0 for touch in touches)

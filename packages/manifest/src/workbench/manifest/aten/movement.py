@@ -35,12 +35,12 @@ VIEWS = each(
 
 COPIES = {
     **each(
-        """_to_copy block_diag cat channel_shuffle clone complex constant_pad_nd diag_embed
-        diagonal_backward expand_copy flip im2col lift_fresh_copy _local_scalar_dense one_hot
-        permute_copy pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d
+        """_to_copy alias_copy block_diag cat channel_shuffle clone complex constant_pad_nd
+        diag_embed diagonal_backward expand_copy flip im2col lift_fresh_copy _local_scalar_dense
+        one_hot permute_copy pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d
         reflection_pad3d repeat repeat_interleave replication_pad1d replication_pad2d
         replication_pad3d roll rot90 select_backward slice_backward split_with_sizes_copy
-        squeeze_copy stack t_copy transpose_copy unbind_copy unsqueeze_copy view_copy""",
+        squeeze_copy stack t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy""",
         lambda op: Work(0),
     ),
     **each(
@@ -77,6 +77,7 @@ RANDOM = {
         "uniform",
         _ignores_self,
     ),
+    "multinomial": lambda op: Work(op.source.elements + op.result.elements),
     # Given no `p`, it takes its chances from `self`.
     "bernoulli": lambda op: Work(0) if op["p"] is None and not op.in_place else _ignores_self(op),
 }

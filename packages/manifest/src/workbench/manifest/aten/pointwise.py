@@ -14,12 +14,13 @@ _FLOPS_PER_ELEMENT = {
         max.other max.out maximum min.other min.out minimum ne neg pow rad2deg reciprocal relu
         remainder round rsqrt sgn sign signbit sin sinh sqrt square tan tanh threshold
         threshold_backward trunc where __and__ __or__ __xor__ __lshift__ __rshift__""",
-    2: """hardshrink hardtanh hardtanh_backward leaky_relu leaky_relu_backward
-        native_dropout_backward _prelu_kernel relu6 xlogy""",
+    2: """hardshrink hardshrink_backward hardtanh hardtanh_backward ldexp leaky_relu
+        leaky_relu_backward native_dropout_backward _prelu_kernel relu6 softshrink_backward
+        xlogy""",
     3: """hardsigmoid_backward lerp logit nan_to_num sigmoid_backward sinc softshrink
-        tanh_backward""",
+        logit_backward _prelu_kernel_backward tanh_backward""",
     4: "celu elu elu_backward hardsigmoid hypot log_sigmoid_forward mish polar selu sigmoid",
-    5: "hardswish hardswish_backward logaddexp silu softplus_backward",
+    5: "hardswish hardswish_backward log_sigmoid_backward logaddexp silu softplus_backward",
     9: "silu_backward",
     12: "mish_backward",
 }

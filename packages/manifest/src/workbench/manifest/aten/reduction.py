@@ -125,7 +125,11 @@ COSTS: dict[str, Cost] = {
     ),
     "glu": _per_element(0, per_output=5),
     "glu_backward": _per_element(9, "grad_output"),
-    **each("sort argsort _unique2 unique_dim", _sort),
+    **each(
+        "_cdist_forward _euclidean_dist",
+        lambda op: Work((3 * op["x1"].shape[-1] + 1) * op.result.elements),
+    ),
+    **each("sort argsort _unique _unique2 unique_dim", _sort),
     **each("bucketize searchsorted", _search),
     "isin": lambda op: Work(op.result.elements * getattr(op["test_elements"], "elements", 1)),
     **each("_fft_c2c _fft_c2r _fft_r2c", _fft),
@@ -161,7 +165,8 @@ COSTS: dict[str, Cost] = {
         max_pool2d_with_indices_backward max_pool3d_with_indices_backward
         reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
         replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
-        upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward""",
+        upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
+        _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward""",
         _spreads_gradient,
     ),
     "unfold_backward": _per_element(1, "grad_in"),
