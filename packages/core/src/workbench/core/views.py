@@ -155,6 +155,7 @@ def _union_size(patterns: list[tuple[int, _Axes]]) -> int:
 
 def _bands(offset: int, axes: _Axes, period: int) -> list[tuple[int, int, tuple[int, _Axes]]]:
     """Cut a pattern into (first period, number of periods, what it reaches inside each)."""
+    axes = tuple(axis for axis in axes if axis[1] > 1)
     first, start = divmod(offset, period)
     if start + _span(axes) <= period:
         return [(first, 1, (start, axes))]
@@ -168,8 +169,6 @@ def _bands(offset: int, axes: _Axes, period: int) -> list[tuple[int, int, tuple[
         bands = _bands(offset, (*inner, (stride, each), (period, whole)), period)
         tail = (*inner, (stride, rest))
         return bands + (_bands(offset + whole * period, tail, period) if rest else [])
-    if size == 1:
-        return _bands(offset, tuple(inner), period)
     half = size // 2
     halves = ((offset, half), (offset + half * stride, size - half))
     return [band for at, n in halves for band in _bands(at, (*inner, (stride, n)), period)]

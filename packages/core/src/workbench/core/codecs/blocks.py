@@ -1,6 +1,6 @@
 """Between a format's blocks, which may span rows, and the kernels' blocks, which lie in one."""
 
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 
@@ -8,7 +8,8 @@ from workbench.core.codecs.elements import Array
 from workbench.core.formats import Format
 from workbench.core.layout import Shape
 
-_LONG_ROW = 1 << 16
+_ROW = 2048
+"""The row length that suits the kernels: long enough to amortise, and within the first cache."""
 
 
 class Blocks:
@@ -24,9 +25,11 @@ class Blocks:
         self._matrices = (prod(stack), rows, -(-columns // self.width))
         self._height = min(high or rows, rows)
         self._rows = prod(stack) * rows
-        # Threads share rows, so a long row of whole blocks is seen as several.
-        if columns > _LONG_ROW and columns % self.width == 0:
-            self._rows *= columns // self.width
+        if columns % self.width == 0:  # With no short block, rows can be cut anywhere.
+            count = prod(self._matrices)
+            together = gcd(count, 1 << (_ROW // self.width >> 1).bit_length())
+            if together * self.width >= min(columns, _ROW // 8):
+                self._rows = count // together
 
     def rows(self, array: Array) -> Array:
         """Elements, or one item for each of the kernels' blocks, in the kernels' rows."""

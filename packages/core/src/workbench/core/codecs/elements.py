@@ -23,7 +23,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         return np.dtype(row.name)
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, row.name))
+    kind: type[np.generic] = getattr(ml_dtypes, row.name)
+    return np.dtype(kind)
 
 
 def write_elements(values: Array, name: str, out: Bytes) -> None:

@@ -4,6 +4,7 @@
 """
 
 from functools import cache
+from typing import SupportsFloat
 
 import ml_dtypes
 import numpy as np
@@ -79,8 +80,8 @@ def dequantize_scaled(
             with np.errstate(all="ignore"):
                 factors = factors * tensor_scale
         inputs = (blocks.rows(codes.view(np.uint8)), *map(blocks.spread, (factors, zero_points)))
-        table = _table(numpy_dtype(format.element)) / np.float32(1 << format.fraction_bits)
-        kernels.run(kernels.expand_blocks, inputs, blocks.rows(values), blocks.width, table)
+        unit, grid = np.float32(2.0**-format.fraction_bits), _grid(format.element)
+        kernels.run(kernels.expand_blocks, inputs, blocks.rows(values), blocks.width, unit, grid)
     return values
 
 
@@ -123,10 +124,8 @@ def _factors(scales: Array, format: Format, tensor_scale: Array | None) -> tuple
 def _widened(scales: Array) -> Array:
     if scales.itemsize > 1:
         return scales.astype(np.float32, copy=False)
-    codes = scales.view(np.uint8).reshape(1, -1)
-    values = np.empty(codes.shape, np.float32)
-    inputs = (codes, np.ones((1, 1), np.float32), np.empty((1, 0), np.uint8))
-    kernels.run(kernels.expand_blocks, inputs, values, codes.size, _table(scales.dtype))
+    values = np.empty(scales.size, np.float32)
+    kernels.run(kernels.look_up, (scales.view(np.uint8).reshape(-1),), values, _table(scales.dtype))
     return values.reshape(scales.shape)
 
 
@@ -141,6 +140,7 @@ def _table(kind: np.dtype[np.generic]) -> Array:
 def _grid(name: str) -> kernels.Grid:
     row = dtype(name)
     sign_bit = 1 << row.bits - 1
+    ends: tuple[SupportsFloat, ...]
     if row.category == "float":
         limits = ml_dtypes.finfo(numpy_dtype(name))
         ends, mantissa_bits = (limits.min, limits.max, limits.smallest_normal), limits.nmant
@@ -148,7 +148,10 @@ def _grid(name: str) -> kernels.Grid:
         first = -sign_bit if row.category == "int" else 0
         ends, mantissa_bits = (first, first + 2 * sign_bit - 1, 1), -1
     lowest, highest, smallest = map(np.float32, ends)
-    return kernels.Grid(lowest, highest, smallest, np.int32(mantissa_bits), np.int32(sign_bit))
+    has_infinity = np.isinf(_table(numpy_dtype(name))).any()
+    infinity = np.float32(2 ** int(highest).bit_length() if has_infinity else highest + 1)
+    sizes = np.int32(mantissa_bits), np.int32(sign_bit)
+    return kernels.Grid(lowest, highest, smallest, infinity, *sizes)
 
 
 def _not_finite(values: Array, format: Format) -> WorkbenchError:

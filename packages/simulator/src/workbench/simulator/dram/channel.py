@@ -34,13 +34,13 @@ class _Slots:
 
     def book(self, earliest: float, group: object) -> float:
         users = self._users
-        slot = max(ceil(earliest / self._period), self._first_free)
+        slot = max(int(earliest / self._period), self._first_free)
         while slot in users or group in [users.get(slot + step) for step in self._too_close]:
             slot += 1
         users[slot] = group
         while self._first_free in users:
             self._first_free += 1
-        return slot * self._period
+        return max(earliest, slot * self._period)
 
 
 class Channel:
