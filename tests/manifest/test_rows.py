@@ -22,7 +22,9 @@ LOGITS = tensor(2, 9)
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_blank_lines_crlf_a_bom_and_letter_case_are_fine(tmp_path, encoding):
-    shouted = GEMM.replace('"op": "gemm"', '"Op": " GEMM"').replace("bf16", "BF16")
+    shouted = (
+        GEMM.replace('"op": "gemm"', '"Op": " GEMM"').replace("bf16", "BF16").replace("3", "3.0")
+    )
     (tmp_path / "rows").write_bytes(f"{GEMM}\r\n\r\n  \r\n{shouted}".encode(encoding))
     least = Roofline(48, 24, 12, 16, "bfloat16")
     rows = [(row.line, row.op, row.roofline) for row in evaluate_rows(tmp_path / "rows")]
@@ -65,4 +67,10 @@ def test_blank_lines_crlf_a_bom_and_letter_case_are_fine(tmp_path, encoding):
 def test_a_bad_line_is_named_with_its_cause(tmp_path, bad, message):
     (tmp_path / "rows").write_text(f"{GEMM}\n\n{bad}\n")
     with pytest.raises(WorkbenchError, match=f"line 3: .*{message}"):
+        evaluate_rows(tmp_path / "rows")
+
+
+def test_an_empty_file_is_refused(tmp_path):
+    (tmp_path / "rows").write_text("\n")
+    with pytest.raises(WorkbenchError, match="holds no calls"):
         evaluate_rows(tmp_path / "rows")

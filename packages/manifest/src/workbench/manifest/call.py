@@ -32,22 +32,24 @@ _KINDS = {
 class Call:
     """An entry with its arguments. Dims and arguments read as attributes: `call.M`, `call.bias`."""
 
-    __slots__ = ("args", "dims", "entry")
+    __slots__ = ("__dict__", "args", "dims", "entry")
 
     def __init__(self, entry: Entry, args: Args) -> None:
         """Fill in defaults and read the dims off the shapes, trusting both."""
         self.entry = entry
-        self.args: dict[str, Any] = entry.with_defaults(args)
+        self.args = args = entry.with_defaults(args)
         self.dims: dict[str, Any] = {}
-        for spec, _ in self.tensors():
-            for axis, size in zip(spec.axes, self._sizes(spec), strict=False):
-                if axis.is_symbol and axis.text not in self.args:
-                    self.dims.setdefault(axis.text, size)
+        for spec in entry.inputs:
+            if args[spec.name] is not None:
+                sizes = self._sizes(spec)
+                for place, symbol in spec.symbols:
+                    if symbol not in self.dims and symbol not in args:
+                        self.dims[symbol] = sizes[place]
+        self.__dict__ = args | self.dims
 
-    def __getattr__(self, name: str) -> Any:
-        if name in self.__slots__ or (name not in self.dims and name not in self.args):
-            raise AttributeError(name)
-        return self.dims[name] if name in self.dims else self.args[name]
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def tensors(self) -> list[tuple[Tensor, TensorArg]]:
         """The inputs that are given."""
@@ -149,7 +151,10 @@ def _checked_tensor(spec: Tensor, value: object) -> TensorArg | None:
         raise WorkbenchError(f"{spec.name} must be a tensor, with a shape and a dtype")
     shape, least = tuple(value.shape), len(spec.axes) - (spec.star is not None)
     if len(shape) > MAX_AXES or any(type(size) is not int or size < 0 for size in shape):
-        raise WorkbenchError(f"{spec.name}'s shape must be up to {MAX_AXES} sizes of 0 or more")
+        raise WorkbenchError(
+            f"{spec.name}'s shape must be up to {MAX_AXES} whole sizes of 0 or more, "
+            f"not {repr(list(shape))[:60]}"
+        )
     if prod(size or 1 for size in shape) >= MAX_ELEMENTS:
         raise WorkbenchError(f"{spec.name} is over the limit of 2^63 elements")
     if len(shape) < least or (spec.star is None and len(shape) > least):

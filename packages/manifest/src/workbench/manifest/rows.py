@@ -15,6 +15,7 @@ from workbench.manifest.spec import Roofline
 from workbench.manifest.work import TensorArg
 
 MAX_ROWS_BYTES = 64 << 20
+_LINE_FORM = 'each line must look like {"op": "NAME", "args": {...}}'
 _TENSOR_KEYS = ("shape", "dtype", "values")
 
 
@@ -36,12 +37,14 @@ def evaluate_rows(path: str | Path) -> list[EvaluatedRow]:
                 evaluated.append(EvaluatedRow(number, *_evaluate(text)))
             except WorkbenchError as error:
                 raise WorkbenchError(f"{path}, line {number}: {error}") from None
+    if not evaluated:
+        raise WorkbenchError(f"rows file {path} holds no calls; {_LINE_FORM}")
     return evaluated
 
 
 def _evaluate(line: str) -> tuple[str, Roofline]:
     try:
-        row = json.loads(line, object_pairs_hook=_without_repeats)
+        row = json.loads(line, object_pairs_hook=_without_repeats, parse_float=_number)
     except (ValueError, RecursionError) as error:
         cause = (
             f"{error.msg} at column {error.colno}"
@@ -54,13 +57,19 @@ def _evaluate(line: str) -> tuple[str, Roofline]:
     row = _folded(row) if isinstance(row, dict) else {}
     name, args = row.get("op"), row.get("args")
     if not isinstance(name, str) or not isinstance(args, dict):
-        raise WorkbenchError('each line must look like {"op": "NAME", "args": {...}}')
+        raise WorkbenchError(_LINE_FORM)
     op = find_entry(name) or entry(name.strip().lower())
     try:
         args = read_args(args)
     except WorkbenchError as error:
         raise WorkbenchError(f"{op.name}: {error}") from None
     return op.name, op.roofline(args)
+
+
+def _number(text: str) -> int | float:
+    """Some exporters write every number with a point; 8.0 is still a size."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -72,6 +72,11 @@ class Tensor(Struct, frozen=True, dict=True):
         return tuple(Axis(text, starred, text.isidentifier()) for text, starred in texts)
 
     @cached_property
+    def symbols(self) -> tuple[tuple[int, str], ...]:
+        """The axes that are a bare name, each with its place."""
+        return tuple((place, axis.text) for place, axis in enumerate(self.axes) if axis.is_symbol)
+
+    @cached_property
     def star(self) -> int | None:
         """The place of the starred axis, if there is one."""
         return next((index for index, axis in enumerate(self.axes) if axis.starred), None)

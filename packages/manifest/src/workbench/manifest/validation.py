@@ -8,13 +8,14 @@ from msgspec import Struct
 
 from workbench.core.dtypes import DTYPES, DType
 from workbench.core.errors import WorkbenchError, unknown
-from workbench.manifest.call import checked_option
+from workbench.manifest.call import Call, checked_option
 from workbench.manifest.expression import Expression
 from workbench.manifest.signature import REQUIRED, Tensor
 from workbench.manifest.spec import Entry
 from workbench.manifest.workload import Workload
 
 _NAME = re.compile(r"[A-Za-z]\w{0,99}", re.ASCII)
+_RESERVED = {"check", *dir(Call)}
 _Found = Iterator[tuple[str, str]]
 """Fields, each with what is wrong with it."""
 
@@ -41,7 +42,7 @@ def validate(entry: Entry) -> list[Fault]:
 
 def known_names(entry: Entry) -> set[str]:
     """What an expression may name: the arguments, and the symbols that the inputs set."""
-    symbols = {axis.text for spec in entry.inputs for axis in spec.axes if axis.is_symbol}
+    symbols = {symbol for spec in entry.inputs for _, symbol in spec.symbols}
     return symbols | entry.defaults.keys()
 
 
@@ -65,10 +66,12 @@ def _signature_faults(entry: Entry) -> _Found:
     fields += [(f"outputs.{spec.name}", spec.name) for spec in entry.outputs]
     uses = Counter(name for _, name in fields)
     for field, name in fields:
-        if not _NAME.fullmatch(name) or name == "check":
-            yield field, "use letters, digits and underscores, and a name other than 'check'"
+        if not _NAME.fullmatch(name):
+            yield field, "use letters, digits and underscores, starting with a letter"
         elif uses[name] > 1:
             yield field, "another argument or output has this name"
+    for name in sorted(known_names(entry) & _RESERVED):
+        yield "inputs", f"the name {name!r} is reserved; choose another"
     for spec in entry.inputs:
         yield from ((f"inputs.{spec.name}.{key}", why) for key, why in _input_faults(entry, spec))
     for spec in entry.outputs:

@@ -40,7 +40,8 @@ COPIES = {
         one_hot permute_copy pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d
         reflection_pad3d repeat repeat_interleave replication_pad1d replication_pad2d
         replication_pad3d roll rot90 select_backward slice_backward split_with_sizes_copy
-        squeeze_copy stack t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy""",
+        squeeze_copy stack t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy
+        view_copy""",
         lambda op: Work(0),
     ),
     **each(
