@@ -8,7 +8,7 @@ from workbench.compiler.planner.greedy import plan_greedily
 from workbench.compiler.planner.lifetimes import Lifetime, checked, height, live_peak, spans
 from workbench.compiler.planner.search import Round, improve
 
-DEFAULT_EFFORT = 2_000_000
+DEFAULT_EFFORT = 1_000_000
 _CUTS = 4
 """How often a piece is cut again. Without a limit, nested lifetimes would take quadratic time."""
 _NEAR_COST = 20
@@ -40,7 +40,7 @@ def plan_arena(
     """An aligned offset for each `(first, last, size)`, in order; `last` is included.
 
     A search runs only where the greedy plan is above `peak_bytes`. `effort` bounds it in steps
-    of about a microsecond, never by the clock, so the same input always gives the same plan.
+    of a microsecond or two, never by the clock, so the same input always gives the same plan.
     """
     lifetimes = checked(buffers, alignment)
     members = [member for member, (_, _, size) in enumerate(lifetimes) if size]

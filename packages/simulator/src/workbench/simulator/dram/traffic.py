@@ -51,7 +51,8 @@ class AddressMap:
             "row": device.capacity,
             "column": self._columns,
         }
-        units, unit = {}, 1
+        units: dict[str, int] = {}
+        unit = 1
         for field in device.address_order:
             units[field], unit = unit, unit * counts[field]
         self._fields = [(units.get(field, 1), size) for field, size in counts.items()][:-1]
