@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.initialization import no_init_weights
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
@@ -75,9 +76,8 @@ def model_class(config: Any) -> Any:
     for mapping in _AUTO_CLASSES:
         if name := mapping.get(config.model_type):
             return getattr(transformers, name if isinstance(name, str) else name[0])
-    for name in (type(config).__name__.removesuffix("Config") + "Model",):
-        if hasattr(transformers, name):
-            return getattr(transformers, name)
+    if hasattr(transformers, name := type(config).__name__.removesuffix("Config") + "Model"):
+        return getattr(transformers, name)
     raise WorkbenchError(f"transformers has no model for the type {config.model_type!r}")
 
 
@@ -85,7 +85,7 @@ def build_model(config: Any) -> Any:
     chosen = model_class(config)
     if chosen.config_class is not type(config):
         config = config.get_text_config(decoder=True)
-    with torch.device("meta"), transformers.initialization.no_init_weights():
+    with torch.device("meta"), no_init_weights():
         model = chosen._from_config(
             config, dtype=getattr(torch, MODEL_DTYPE), attn_implementation="eager"
         )

@@ -1,0 +1,94 @@
+"""The image, `hbm.bin`: device memory with the weights in place, and what ties it to its result."""
+
+import hashlib
+import mmap
+import zlib
+from pathlib import Path
+
+import msgspec
+
+from workbench.core.build import IMAGE_FILE, IMAGE_INDEX_FILE, MAX_RESULT_BYTES, member
+from workbench.core.errors import WorkbenchError
+from workbench.core.files import read_bytes
+from workbench.core.result import FORMAT_VERSION, CompileResult, Region
+
+_SAMPLE_BYTES = 4096
+
+
+class _Index(msgspec.Struct, frozen=True):
+    """A hash of the regions, and a checksum of a sample of each weight.
+
+    It tells another build's image from this one's, yet lets a user patch a weight on purpose.
+    """
+
+    format_version: int
+    regions_sha256: str
+    samples: dict[str, int]
+
+
+def _index(result: CompileResult, image: mmap.mmap) -> _Index:
+    def sample(region: Region) -> int:
+        start = region.offset + max(region.size - _SAMPLE_BYTES, 0) // 2
+        return zlib.crc32(image[start : min(start + _SAMPLE_BYTES, region.end)])
+
+    samples = {r.name: sample(r) for r in result.regions if r.kind == "weight"}
+    digest = hashlib.sha256(msgspec.json.encode(result.regions)).hexdigest()
+    return _Index(FORMAT_VERSION, digest, samples)
+
+
+def write_index(result: CompileResult, folder: Path) -> None:
+    with (folder / IMAGE_FILE).open("rb") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
+            index = _index(result, image)
+    (folder / IMAGE_INDEX_FILE).write_bytes(msgspec.json.encode(index) + b"\n")
+
+
+def has_image(folder: Path) -> bool:
+    return member(folder, IMAGE_FILE).exists()
+
+
+def open_image(result: CompileResult, folder: Path) -> tuple[mmap.mmap, list[str]]:
+    """A private, writable mapping of device memory, and the weights changed since the compile.
+
+    A build whose only weights are its constants needs no image.
+    """
+    try:
+        if has_image(folder):
+            return _map_file(result, folder)
+        weights = [region for region in result.regions if region.kind == "weight"]
+        if any(len(result.constants.get(r.name, b"")) not in range(1, r.size + 1) for r in weights):
+            raise WorkbenchError(f"build {folder} has no weights; compile it with --with-weights")
+        memory = mmap.mmap(-1, max(result.total_bytes, 1))
+    except (OSError, OverflowError) as error:
+        raise WorkbenchError(f"cannot map the memory of build {folder}: {error}") from None
+    for region in weights:
+        value = result.constants[region.name]
+        memory[region.offset : region.offset + len(value)] = value
+    return memory, []
+
+
+def _map_file(result: CompileResult, folder: Path) -> tuple[mmap.mmap, list[str]]:
+    path = member(folder, IMAGE_FILE)
+
+    def foreign(cause: str) -> WorkbenchError:
+        return WorkbenchError(
+            f"{path} does not belong to this build's result: {cause}; "
+            "compile again with --with-weights"
+        )
+
+    if (size := path.stat().st_size) != result.total_bytes or not size:
+        raise foreign(f"it has {size:,} bytes where the map has {result.total_bytes:,}")
+    try:
+        text = read_bytes(member(folder, IMAGE_INDEX_FILE), "image index", MAX_RESULT_BYTES)
+        written = msgspec.json.decode(text, type=_Index)
+    except (WorkbenchError, ValueError, msgspec.DecodeError):
+        raise foreign(f"{IMAGE_INDEX_FILE} is missing or damaged") from None
+    with path.open("rb") as file:
+        image = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    found = _index(result, image)
+    changed = [name for name, crc in found.samples.items() if written.samples.get(name) != crc]
+    if written.regions_sha256 != found.regions_sha256:
+        raise foreign("it was written for another map")
+    if 2 * len(changed) > len(found.samples):
+        raise foreign("most of its weights are not the ones that were written")
+    return image, changed

@@ -1,0 +1,215 @@
+"""The executor: a build's kernels, in order, against a private mapping of its image."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from os import PathLike
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from workbench.core.build import build_folder, load
+from workbench.core.dtypes import DTYPES
+from workbench.core.errors import WorkbenchError, unknown
+from workbench.core.image import open_image
+from workbench.core.program import Kernel, Operand, Phase, Step
+from workbench.core.views import TensorView
+from workbench.manifest import find_entry
+from workbench.manifest.interpreter import dense_result, runner, window, working_dtype
+from workbench.simulator.run.memory import Slot
+
+MAX_DECODED_BYTES = 4 << 30
+"""Weights never change, so up to this many bytes of them are kept once decoded."""
+
+
+class Observer:
+    """Is told what a machine does. Each method does nothing unless overridden."""
+
+    def begin(self, phase: str, inputs: Mapping[str, torch.Tensor]) -> None:
+        """A pass begins."""
+
+    def kernel(self, kernel: Kernel, slots: Mapping[str, Slot], is_done: bool) -> None:
+        """A kernel is about to run, or has run."""
+
+    def step(self, step: Step, results: tuple[torch.Tensor, ...]) -> None:
+        """A step has been computed, and its results are not yet rounded for storing."""
+
+
+_Local = dict[str, tuple[torch.Tensor, TensorView, str]]
+"""What a kernel has made so far: each result, the view that it fills, and its dtype."""
+_Reader = Callable[[_Local], torch.Tensor]
+
+
+class Machine:
+    """One device's memory, and the program that runs on it. The build's files never change."""
+
+    def __init__(self, build: str | PathLike[str], observer: Observer | None = None) -> None:
+        self.folder = build_folder(build)
+        self.result = load(self.folder)
+        self.observer = observer or Observer()
+        image, self.changed_weights = open_image(self.result, self.folder)
+        self.memory = np.frombuffer(image, np.uint8)
+        self._regions = {region.name: region for region in self.result.regions}
+        self._decoded: dict[str, torch.Tensor] = {}
+        self._decoded_bytes = 0
+        self._programs: dict[str, tuple[dict[str, Slot], list[Callable[[], None]]]] = {}
+
+    def phase(self, name: str) -> Phase:
+        phases = {phase.name: phase for phase in self.result.phases}
+        if name not in phases:
+            raise unknown("phase", name, phases)
+        return phases[name]
+
+    def slots(self, phase: str) -> dict[str, Slot]:
+        """Every tensor that a phase has in memory."""
+        return self._program(phase)[0]
+
+    def reset(self) -> None:
+        """Begin a new sequence. The KV stores need nothing: rows are written before being read."""
+        for region in self.result.regions:
+            if region.kind == "state":
+                self.memory[region.offset : region.end] = 0
+
+    def execute(self, phase: str, inputs: Mapping[str, ArrayLike]) -> dict[str, torch.Tensor]:
+        """Run one pass. A block table that is not given hands out the pages in reverse."""
+        described = self.phase(phase)
+        if described.unrunnable:
+            raise WorkbenchError(
+                f"{self.result.model} can be sized and counted, but not run: {described.unrunnable}"
+            )
+        slots, kernels = self._program(phase)
+        for name in inputs.keys() - set(described.inputs):
+            raise unknown("input", name, described.inputs)
+        given = {name: _checked(name, inputs.get(name), slots[name]) for name in described.inputs}
+        self.observer.begin(phase, given)
+        with torch.inference_mode():
+            for name, values in given.items():
+                slots[name].write(values, TensorView.dense(slots[name].shape))
+            for run in kernels:
+                run()
+            return {n: slots[n].read().view(slots[n].shape).clone() for n in described.outputs}
+
+    def _program(self, phase: str) -> tuple[dict[str, Slot], list[Callable[[], None]]]:
+        if phase not in self._programs:
+            slots = {
+                r.name: Slot(self.memory, r.offset, r.shape, r.form)
+                for r in self.result.regions
+                if r.kind != "activation"
+            }
+            for buffer in self.result.buffers:
+                if buffer.phase == phase:
+                    address = self._regions[buffer.arena].offset + buffer.offset
+                    slot = Slot(self.memory, address, buffer.shape, buffer.form)
+                    slots |= dict.fromkeys((buffer.name, *buffer.overwritten_by), slot)
+            described = self.phase(phase)
+            if not slots.keys() >= {*described.inputs, *described.outputs}:
+                raise WorkbenchError(f"build {self.folder} is damaged; compile it again")
+            kernels = self.result.phase_kernels(phase)
+            self._programs[phase] = slots, [self._launcher(kernel, slots) for kernel in kernels]
+        return self._programs[phase]
+
+    def _launcher(self, kernel: Kernel, slots: dict[str, Slot]) -> Callable[[], None]:
+        steps: list[Callable[[_Local], None]] = []
+
+        def launch() -> None:
+            self.observer.kernel(kernel, slots, False)
+            local: _Local = {}
+            try:
+                if not steps:
+                    steps.extend(self._prepared(step, kernel, slots) for step in kernel.steps)
+                for step in steps:
+                    step(local)
+            except (RuntimeError, LookupError, TypeError, ValueError, AttributeError) as error:
+                cause = " ".join(str(error).split())[:300]
+                raise WorkbenchError(
+                    f"kernel {kernel.name!r} of {kernel.phase} failed: {cause}; check the inputs, "
+                    "or compile the build again"
+                ) from error
+            self.observer.kernel(kernel, slots, True)
+
+        return launch
+
+    def _prepared(
+        self, step: Step, kernel: Kernel, slots: dict[str, Slot]
+    ) -> Callable[[_Local], None]:
+        run, entry = runner(step), find_entry(step.op)
+        made = {o.tensor for other in kernel.steps if other is not step for o in other.outputs}
+        readers: dict[str, _Reader] = {}
+        recoded: dict[str, Operand] = {}
+        for key, operand in step.inputs.items():
+            if operand.tensor in made:
+                readers[key] = partial(_read_local, operand)
+            elif entry and key in entry.writes and slots[operand.tensor].direct is None:
+                recoded[key] = operand
+            else:
+                readers[key] = self._reader(operand, slots[operand.tensor], kernel, bool(entry))
+
+        def execute(local: _Local) -> None:
+            inputs = {key: read(local) for key, read in readers.items()}
+            before = {key: slots[operand.tensor].read() for key, operand in recoded.items()}
+            after = {key: values.clone() for key, values in before.items()}
+            results = run(inputs | {key: window(after[key], o.view) for key, o in recoded.items()})
+            for key, operand in recoded.items():
+                slots[operand.tensor].write_changes(before[key], after[key])
+            self.observer.step(step, results)
+            for output, result in zip(step.outputs, results, strict=True):
+                slot = slots.get(output.tensor)
+                dtype = slot.dtype if slot else kernel.temporaries[output.tensor]
+                local[output.tensor] = (result, output.view, dtype)
+                if slot and output.dtype:
+                    window(slot.reinterpreted(output.dtype), output.view).copy_(result)
+                elif slot:
+                    slot.write(result, output.view)
+
+        return execute
+
+    def _reader(self, operand: Operand, slot: Slot, kernel: Kernel, is_entry: bool) -> _Reader:
+        region, view = self._regions.get(operand.tensor), operand.view
+        if operand.dtype or slot.direct is not None:
+            source = slot.reinterpreted(operand.dtype) if operand.dtype else slot.direct
+            assert source is not None
+            stored, working = window(source, view), working_dtype(operand.dtype or slot.dtype)
+            # A manifest op takes a store as it lies, to touch only the rows that it needs.
+            is_store = is_entry and region is not None and region.kind != "weight"
+            if stored.dtype == working or is_store or kernel.phase == "sequence":
+                return lambda _: stored
+            if region is None:
+                return lambda _: stored.to(working)
+        if region and region.kind == "weight":
+            return lambda _: window(self._weight(operand.tensor, slot), view)
+        return lambda _: window(slot.read(), view)
+
+    def _weight(self, name: str, slot: Slot) -> torch.Tensor:
+        values = self._decoded.get(name)
+        if values is None:
+            values = slot.read()
+            if self._decoded_bytes + values.nbytes <= MAX_DECODED_BYTES:
+                self._decoded[name] = values
+                self._decoded_bytes += values.nbytes
+        return values
+
+
+def _read_local(operand: Operand, local: _Local) -> torch.Tensor:
+    result, view, dtype = local[operand.tensor]
+    if view == operand.view and result.shape == view.shape:
+        return result.to(working_dtype(dtype))
+    return window(dense_result(result, view, dtype), operand.view)
+
+
+def _checked(name: str, given: ArrayLike | None, slot: Slot) -> torch.Tensor:
+    if given is None and name.startswith("block_table."):
+        return torch.arange(slot.read().numel()).flip(0).view(slot.shape)
+    wanted = f"{slot.dtype} {list(slot.shape)}"
+    if given is None:
+        raise WorkbenchError(
+            f"the input {name} ({wanted}) is missing; give --input {name}=FILE.npy"
+        )
+    values = given if isinstance(given, torch.Tensor) else torch.from_numpy(np.array(given))
+    is_exact = DTYPES[slot.dtype].category == "float" or (
+        not values.is_floating_point()
+        and torch.equal(values.to(working_dtype(slot.dtype)).to(values.dtype), values)
+    )
+    if tuple(values.shape) != slot.shape or not is_exact:
+        found = f"{str(values.dtype).removeprefix('torch.')} {list(values.shape)}"
+        raise WorkbenchError(f"the input {name} is {found}, and must fit {wanted}")
+    return values

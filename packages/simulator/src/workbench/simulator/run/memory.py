@@ -1,0 +1,64 @@
+"""Tensors at their planned addresses: read from, and written to, their stored form."""
+
+from math import prod
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from workbench.core.codecs import fetch, store, store_rows
+from workbench.core.codecs.order import keeps_order
+from workbench.core.dtypes import SUB_BYTE_DTYPES
+from workbench.core.layout import Shape, WeightForm, extent
+from workbench.core.views import TensorView
+from workbench.manifest.interpreter import dense_result, window, working_dtype
+
+
+class Slot:
+    """One tensor's bytes. Where torch can view them as they lie, `direct` is that view, flat."""
+
+    def __init__(
+        self, memory: NDArray[np.uint8], address: int, shape: Shape, form: WeightForm
+    ) -> None:
+        self.address, self.shape, self.form = address, shape, form
+        self.data = memory[address : address + extent(shape, form).size]
+        self.dtype = form.format.element if form.format.is_plain else "float32"
+        self.direct: torch.Tensor | None = None
+        layout = form.layout
+        in_order = keeps_order(layout) and not layout.transposed
+        is_native = (
+            form.format.is_plain
+            and self.dtype not in SUB_BYTE_DTYPES
+            and hasattr(torch, self.dtype)
+        )
+        if is_native and in_order and prod(layout.storage_shape(shape)) == prod(shape) > 0:
+            self.direct = self.reinterpreted(self.dtype)[: prod(shape)]
+
+    def reinterpreted(self, dtype: str) -> torch.Tensor:
+        """The bytes as elements of a dtype, as many as there is room for."""
+        torch_dtype: torch.dtype = getattr(torch, dtype)
+        whole = len(self.data) - len(self.data) % torch_dtype.itemsize
+        return torch.frombuffer(self.data[:whole], dtype=torch_dtype)
+
+    def read(self) -> torch.Tensor:
+        """The values, flat, in the dtype that they are computed in."""
+        if self.direct is not None:
+            return self.direct.to(working_dtype(self.dtype))
+        values = np.ascontiguousarray(fetch(self.data, self.shape, self.form))
+        return torch.from_numpy(values).view(-1).to(working_dtype(self.dtype))
+
+    def write(self, result: torch.Tensor, view: TensorView) -> None:
+        """Store a step's result, which fills the tensor through `view`."""
+        if self.direct is not None:
+            window(self.direct, view).copy_(result.reshape(view.shape))
+            return
+        values = dense_result(result, view, self.dtype).view(self.shape)
+        if not self.form.format.is_plain:
+            values = values.nan_to_num()  # No scaled format has infinities: they saturate.
+        store(values.numpy(), self.form, self.data)
+
+    def write_changes(self, before: torch.Tensor, after: torch.Tensor) -> None:
+        """Store the rows that differ, so that the others are not rounded a second time."""
+        old, new = (values.view(-1, self.shape[-1]) for values in (before, after))
+        rows = (old != new).any(-1).nonzero()[:, 0]
+        store_rows(self.data, self.shape, self.form, rows.numpy(), new[rows].nan_to_num().numpy())

@@ -1,0 +1,114 @@
+"""Text in and tokens out: chunked prefill, then greedy decoding."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec import Struct
+
+from workbench.core.build import member
+from workbench.core.errors import WorkbenchError
+from workbench.core.files import read_text
+from workbench.simulator.run.machine import Machine
+
+MAX_MODEL_FILE_BYTES = 256 << 20
+
+
+class Generation(Struct, frozen=True):
+    """The new tokens so far, and their text; that is empty for a build with no tokenizer."""
+
+    tokens: tuple[int, ...]
+    text: str
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """The build's tokenizer, or None where it has none."""
+    from tokenizers import Tokenizer
+
+    path = member(folder, "tokenizer.json")
+    if not path.exists():
+        return None
+    text = read_text(path, "tokenizer", MAX_MODEL_FILE_BYTES)
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise WorkbenchError(f"{path} is damaged ({error}); compile the build again") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def tokens_of(prompt: str | Sequence[int], tokenizer: Any) -> list[int]:
+    if not isinstance(prompt, str):
+        return [int(token) for token in prompt]
+    if tokenizer is None:
+        raise WorkbenchError(
+            "the build has no tokenizer.json, since its checkpoint had none; "
+            "give token ids with --input input_ids=FILE.npy"
+        )
+    return list(tokenizer.encode(prompt.encode(errors="replace").decode()).ids)
+
+
+def model_json(folder: Path, name: str) -> dict[str, Any]:
+    """One of the model's own files in a build; empty where it is absent or unreadable."""
+    with suppress(WorkbenchError, ValueError, RecursionError):
+        fields = json.loads(read_text(member(folder, name), "file", MAX_MODEL_FILE_BYTES))
+        return fields if isinstance(fields, dict) else {}
+    return {}
+
+
+def feed(machine: Machine, phase: str, tokens: Sequence[int], position: int) -> torch.Tensor:
+    """One pass over some tokens, the same in each sequence. Gives the last one's logits."""
+    described, batch = machine.phase(phase), machine.result.settings.batch
+    padded = [*tokens, *[tokens[-1]] * (described.tokens - len(tokens))]
+    inputs = {"input_ids": [padded] * batch, "position": position, "length": len(tokens)}
+    needed: dict[str, Any] = {
+        key: value for key, value in inputs.items() if key in described.inputs
+    }
+    return machine.execute(phase, needed)["logits"][0, -1]
+
+
+def prefill(machine: Machine, tokens: Sequence[int]) -> torch.Tensor:
+    """Begin a sequence with a prompt, a chunk at a time. Gives the last token's logits."""
+    context = machine.result.settings.context or 0
+    if all(phase.name != "decode" for phase in machine.result.phases):
+        raise WorkbenchError(f"{machine.result.model} has no decode phase, and generates no text")
+    if not tokens:
+        raise WorkbenchError("the prompt has no tokens; give some text")
+    if len(tokens) > context:
+        raise WorkbenchError(
+            f"the prompt has {len(tokens):,} tokens and the build's context is {context:,}; "
+            "shorten it, or compile with a larger --context"
+        )
+    machine.reset()
+    chunk = machine.phase("prefill").tokens
+    for start in range(0, len(tokens), chunk):
+        if start + chunk > context:
+            # Padding would run past the last position, where a learned table ends.
+            for position in range(start, len(tokens)):
+                logits = feed(machine, "decode", tokens[position : position + 1], position)
+        else:
+            logits = feed(machine, "prefill", tokens[start : start + chunk], start)
+    return logits
+
+
+def generate(
+    machine: Machine, prompt: str | Sequence[int], new_tokens: int
+) -> Iterator[Generation]:
+    """Yield after each new token, until there are enough, the model ends, or the cache is full."""
+    if new_tokens < 1:
+        raise WorkbenchError(f"--new-tokens must be 1 or more, not {new_tokens}")
+    tokenizer = load_tokenizer(machine.folder)
+    prompted = tokens_of(prompt, tokenizer)
+    ends = model_json(machine.folder, "generation_config.json").get("eos_token_id")
+    logits, made = prefill(machine, prompted), []
+    for position in range(len(prompted), len(prompted) + new_tokens):
+        made.append(int(logits.argmax()))
+        yield Generation(tuple(made), tokenizer.decode(made) if tokenizer else "")
+        has_ended = made[-1] in (ends if isinstance(ends, list) else [ends])
+        if has_ended or len(made) == new_tokens or position == machine.result.settings.context:
+            return
+        logits = feed(machine, "decode", made[-1:], position)

@@ -1,0 +1,230 @@
+"""Compares a run with transformers in float32. This module needs the extra `verify`."""
+
+import json
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from workbench.core.build import write_finding
+from workbench.core.errors import WorkbenchError
+from workbench.core.program import Step
+from workbench.core.result import CompileResult
+from workbench.simulator.accuracy import ACCURACY_FILE, Accuracy, LayerError
+from workbench.simulator.run.machine import Machine, Observer
+from workbench.simulator.run.text import feed, load_tokenizer, prefill, tokens_of
+
+SAMPLE_TEXT = (
+    "The harbour town wakes early. Before the sun is up, the fishing boats have already left, and "
+    "the baker has lit her ovens. By eight o'clock the children are walking to school along the sea "
+    "wall, counting the gulls as they go. Nobody here is in a hurry, because the tide keeps its own "
+    "time, and everyone has learned to keep time with it."
+)
+_SAMPLE_TOKENS = 48
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+class _LayerOutputs(Observer):
+    """Keeps what each layer's last step computes, pass after pass."""
+
+    def __init__(self, result: CompileResult, phase: str, layers: Sequence[str]) -> None:
+        self.outputs: dict[str, list[torch.Tensor]] = defaultdict(list)
+        known, last = set(layers), {}
+        for step in (step for kernel in result.phase_kernels(phase) for step in kernel.steps):
+            parts = step.module.split(".")
+            for layer in known.intersection(".".join(parts[: n + 1]) for n in range(len(parts))):
+                last[layer] = step
+        self._layer_of = {id(step): layer for layer, step in last.items()}
+
+    def step(self, step: Step, results: tuple[torch.Tensor, ...]) -> None:
+        if (layer := self._layer_of.get(id(step))) and results:
+            self.outputs[layer].append(results[0].clone())
+
+
+def load_reference(result: CompileResult, model: str | None) -> Any:
+    """The transformers model that a build was compiled from, with no remote code and no pickle."""
+    import transformers
+
+    hub_id = result.source.hub_id or ""
+    if model is None and (not _HUB_ID.fullmatch(hub_id) or Path(hub_id).exists()):
+        raise WorkbenchError(
+            f"{result.model} was compiled from a folder, and a build keeps no paths; "
+            "give it with --model"
+        )
+    source = str(Path(model).parent) if model and Path(model).is_file() else model or hub_id
+    transformers.logging.disable_progress_bar()
+    muted = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        named = (json.loads(result.source.config).get("architectures") or [""])[0]
+        generates = any(phase.name == "decode" for phase in result.phases)
+        auto = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
+        chosen = getattr(transformers, named, None)
+        chosen = chosen if getattr(chosen, "config_class", None) is type(config) else auto
+        if result.requested.layers:
+            config.get_text_config(decoder=True).num_hidden_layers = result.requested.layers
+        options = {"use_safetensors": True, "attn_implementation": "eager"}
+        return chosen.from_pretrained(source, config=config, dtype=torch.float32, **options).eval()
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        raise WorkbenchError(f"cannot load {source!r} to compare with: {cause}") from error
+    finally:
+        logging.disable(muted)
+
+
+def verify(
+    machine: Machine,
+    model: str | None = None,
+    text: str | Sequence[int] | None = None,
+    pixels: NDArray[Any] | None = None,
+    progress: Callable[[str, float | None], None] = lambda what, share: None,
+) -> Accuracy:
+    """Measure a build's accuracy, and keep it beside the build where that can be written.
+
+    Without `text` or `pixels`, it uses a sample text, or seeded noise.
+    """
+    result = machine.result
+    if result.source.kind == "sequence":
+        raise WorkbenchError("a hand-written sequence has no model; compare a dump with --against")
+    progress("Loading the model in float32", None)
+    reference = load_reference(result, model)
+    phases = [phase.name for phase in result.phases]
+    phase = "decode" if "decode" in phases and pixels is None else phases[0]
+    lists = (n for n, m in reference.named_modules() if isinstance(m, torch.nn.ModuleList))
+    layers = [f"{n}.{at}" for n in lists for at in range(len(reference.get_submodule(n)))]
+    previous, machine.observer = machine.observer, _LayerOutputs(result, phase, layers)
+    ours, theirs = machine.observer.outputs, {}  # type: ignore[var-annotated]
+    for layer in layers:
+        reference.get_submodule(layer).register_forward_hook(
+            lambda _, __, output, layer=layer: theirs.update(
+                {layer: output[0] if isinstance(output, tuple | list) else output}
+            )
+        )
+    try:
+        if phase == "vision":
+            found, expected = _see(machine, reference, pixels)
+        else:
+            tokens = _tokens(machine, reference, text, phase)
+            found, expected = _read(machine, reference, tokens, phase, progress)
+    finally:
+        machine.observer = previous
+    if found.shape != expected.shape:
+        raise WorkbenchError(
+            f"the build gives {list(found.shape)} and the model {list(expected.shape)}; "
+            "give the model that it was compiled from with --model"
+        )
+    batch = result.settings.batch if phase == "decode" else 1
+    errors = [_layer_error(n, ours[n], theirs[n], batch) for n in theirs if n in ours]
+    accuracy = _accuracy(found, expected, tuple(filter(None, errors)))
+    with suppress(WorkbenchError):
+        write_finding(machine.folder, ACCURACY_FILE, accuracy)
+    return accuracy
+
+
+def _tokens(
+    machine: Machine, reference: Any, text: str | Sequence[int] | None, phase: str
+) -> list[int]:
+    tokenizer, context = load_tokenizer(machine.folder), machine.result.settings.context or 0
+    if text is not None:
+        tokens = tokens_of(text, tokenizer)
+    elif tokenizer:
+        tokens = tokens_of(SAMPLE_TEXT * (1 if phase == "decode" else context), tokenizer)[:context]
+    else:
+        vocabulary = reference.get_input_embeddings().num_embeddings
+        count = min(_SAMPLE_TOKENS, context) if phase == "decode" else context
+        tokens = np.random.default_rng(0).integers(vocabulary, size=count).tolist()
+    return tokens if phase == "decode" else whole_text(machine, tokens)
+
+
+def whole_text(machine: Machine, tokens: list[int]) -> list[int]:
+    """An encoder sees every token from every other, so padding would change its answer."""
+    if len(tokens) != (wanted := machine.phase("prefill").tokens):
+        raise WorkbenchError(
+            f"the text has {len(tokens)} tokens and this encoder was compiled for {wanted}; "
+            f"compile it with --context {len(tokens)}"
+        )
+    return tokens
+
+
+def _read(
+    machine: Machine,
+    reference: Any,
+    tokens: list[int],
+    phase: str,
+    progress: Callable[[str, float | None], None],
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Prefill gives the last row. Decode, fed the true tokens one by one, gives the others."""
+    if phase == "prefill":
+        batch = torch.tensor([tokens] * machine.result.settings.batch)
+        return _first_output(machine, phase, {"input_ids": batch}, reference)
+    last, rows = prefill(machine, tokens), []
+    machine.reset()
+    if isinstance(machine.observer, _LayerOutputs):
+        machine.observer.outputs.clear()
+    for position, token in enumerate(tokens):
+        progress("Running the build", position / len(tokens))
+        rows.append(feed(machine, "decode", [token], position))
+    with torch.no_grad():
+        expected = reference(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
+    return torch.stack([*rows[:-1], last]), expected
+
+
+def _see(
+    machine: Machine, reference: Any, pixels: NDArray[Any] | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    shape = machine.slots("vision")["pixel_values"].shape
+    if pixels is None:
+        pixels = np.random.default_rng(0).standard_normal(shape, np.float32)
+    if "image_features" in machine.phase("vision").outputs:
+        reference = getattr(reference, "model", reference).get_image_features
+    return _first_output(machine, "vision", {"pixel_values": torch.tensor(pixels)}, reference)
+
+
+def _first_output(
+    machine: Machine, phase: str, inputs: dict[str, torch.Tensor], reference: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    name, found = next(iter(machine.execute(phase, inputs).items()))
+    try:
+        with torch.no_grad():
+            expected = reference(**inputs)["pooler_output" if name == "image_features" else name]
+    except (TypeError, ValueError, RuntimeError, AttributeError, KeyError) as error:
+        raise WorkbenchError(
+            f"transformers cannot run {machine.result.model} on {', '.join(inputs)} alone "
+            f"({error}); compare a dump with --against"
+        ) from error
+    expected = expected if isinstance(expected, torch.Tensor) else torch.cat(list(expected))
+    return found.flatten(0, -2), expected.flatten(0, -2)
+
+
+def _layer_error(name: str, ours: list[torch.Tensor], theirs: Any, batch: int) -> LayerError | None:
+    found = torch.cat([each.reshape(batch, -1)[0] for each in ours])
+    if not isinstance(theirs, torch.Tensor) or found.numel() != theirs.numel():
+        return None
+    error = (found - theirs.reshape(-1)).norm() / theirs.norm().clamp_min(1e-30)
+    return LayerError(name, _finite(error))
+
+
+def _accuracy(
+    found: torch.Tensor, expected: torch.Tensor, layers: tuple[LayerError, ...]
+) -> Accuracy:
+    ours, theirs = (logits.double().log_softmax(-1) for logits in (found, expected))
+    return Accuracy(
+        positions=len(found),
+        top1=float((found.argmax(-1) == expected.argmax(-1)).double().mean()),
+        kl=max(_finite((theirs.exp() * (theirs - ours)).sum(-1).mean()), 0.0),
+        max_error=_finite((found - expected).abs().max()),
+        layers=layers,
+    )
+
+
+def _finite(figure: torch.Tensor) -> float:
+    """JSON has no NaN. A run that made one is as wrong as can be."""
+    return float(figure.float().nan_to_num(nan=torch.finfo(torch.float32).max))
