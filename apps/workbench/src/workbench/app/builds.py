@@ -1,0 +1,32 @@
+"""Opening builds, and naming them."""
+
+import re
+from pathlib import Path
+
+from workbench.core.build import load
+from workbench.core.errors import WorkbenchError, unknown
+from workbench.core.result import CompileResult
+
+
+def open_build(path: Path) -> CompileResult:
+    """The one way that commands and the TUI open a build."""
+    try:
+        return load(path)
+    except OSError as error:
+        raise WorkbenchError(f"cannot open build {path}: {error.strerror}") from None
+
+
+def chosen_phases(result: CompileResult, phase: str | None) -> list[str]:
+    """The phases that `--phase` leaves."""
+    names = [each.name for each in result.phases]
+    if phase is None:
+        return names
+    if phase.lower() not in names:
+        raise unknown("phase", phase, names, f"this build has {', '.join(names) or 'none'}")
+    return [phase.lower()]
+
+
+def default_folder(model_name: str) -> Path:
+    """Where a model's build goes when no folder is named."""
+    name = re.sub(r"[^\w.+-]+", "-", model_name.rpartition("/")[2]).strip(".-")
+    return Path("build", name[:100] or "model")

@@ -1,0 +1,126 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from msgspec.structs import asdict
+
+from workbench.app.cli.exit_code import ExitCode
+from workbench.app.cli.options import DEFAULT_TARGET, OpsFiles, Output, Target, register_ops
+from workbench.app.cli.output import OutputFormat, fields_text, print_record, print_table
+from workbench.app.cli.progress import ProgressDisplay
+from workbench.app.reports.columns import show_intensity
+from workbench.app.table import Column, Table, number
+from workbench.app.text import counted
+from workbench.core.targets import load_target
+from workbench.core.units import show_bytes, show_count, show_seconds
+
+app = typer.Typer(help="Look up what each op means and the least it can cost.")
+
+_ENTRY_COLUMNS = [Column(key, key) for key in ("name", "family", "status", "summary")]
+_FAULT_COLUMNS = [Column(key, key) for key in ("entry", "field", "message")]
+_WORKLOAD_COLUMNS = (
+    Column("source", "workload"),
+    number("flops", "FLOPs", show_count),
+    number("bytes", "bytes", show_bytes),
+    number("intensity", "FLOP/B", show_intensity),
+    number("seconds", "least time", show_seconds),
+    Column("bound", "bound"),
+    Column("dtype", "rate of"),
+    Column("dims", "sizes", lambda dims: " ".join(f"{k}={size}" for k, size in dims.items())),
+)
+_ROW_COLUMNS = (
+    number("line", "line"),
+    Column("op", "op"),
+    number("flops", "FLOPs"),
+    number("bytes", "bytes"),
+    number("in_const_bytes", "const in"),
+    number("in_bytes", "in"),
+    number("out_bytes", "out"),
+    Column("dtype", "rate of"),
+)
+
+
+@app.command("list")
+def list_entries(ops: OpsFiles = None, output: Output = OutputFormat.TEXT) -> None:
+    """List the ops and their status."""
+    from workbench.manifest import contract, entries
+
+    register_ops(ops)
+    rows = [contract(entry) for entry in entries()]
+    done = sum(row.status == "implemented" for row in rows)
+    caption = f"{counted(len(rows), 'op')}: {done} implemented, {len(rows) - done} spec-only."
+    print_table(Table(_ENTRY_COLUMNS, rows, caption), output)
+
+
+@app.command()
+def show(
+    op: Annotated[str, typer.Argument(metavar="OP", help="A name from 'workbench manifest list'.")],
+    target: Target = DEFAULT_TARGET,
+    ops: OpsFiles = None,
+    output: Output = OutputFormat.TEXT,
+) -> None:
+    """Print an op's contract, and the least time of each of its workloads on a target."""
+    from workbench.manifest import contract, entry, workload_bounds
+
+    register_ops(ops)
+    found, device = entry(op), load_target(target)
+    caption = f"Counts are exact; times are modelled for {device.name}."
+    workloads = Table(_WORKLOAD_COLUMNS, workload_bounds(found, device), caption)
+    if output is OutputFormat.CSV:
+        print_table(workloads, output)
+        return
+    terms = asdict(contract(found))
+    lines = (
+        ("" if index else label, line)
+        for label, value in terms.items()
+        for index, line in enumerate([value] if isinstance(value, str) else value)
+    )
+    record = terms | {"target": device.name, "workloads": workloads.rows}
+    print_record(record, f"{fields_text(lines)}\n\n{workloads.text()}", output)
+
+
+@app.command()
+def validate(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FILE]...", help="Your own entries; else the built-in ones."),
+    ] = None,
+    ops: OpsFiles = None,
+    output: Output = OutputFormat.TEXT,
+) -> None:
+    """Check entries, and name the entry and field of each fault. Exits 1 if there is one."""
+    from workbench import manifest
+
+    if paths := [*(files or ()), *(ops or ())]:
+        read = [manifest.read_entries(path) for path in paths]
+        count = sum(len(sound) for sound, _ in read)
+        faults = [fault for _, found in read for fault in found]
+    else:
+        count = len(manifest.entries())
+        faults = [fault for entry in manifest.entries() for fault in manifest.validate(entry)]
+    if faults or output is not OutputFormat.TEXT:
+        print_table(Table(_FAULT_COLUMNS, faults, f"{counted(len(faults), 'fault')}."), output)
+    else:
+        print_record({}, f"No faults in {counted(count, 'op')}.", output)
+    if faults:
+        raise typer.Exit(ExitCode.FAILED)
+
+
+@app.command("eval")
+def evaluate(
+    path: Annotated[
+        Path, typer.Argument(metavar="ROWS.jsonl", help='One {"op", "args"} object to a line.')
+    ],
+    ops: OpsFiles = None,
+    output: Output = OutputFormat.TEXT,
+) -> None:
+    """Count the FLOPs and bytes of each call in a file."""
+    from workbench.manifest import evaluate_rows
+
+    register_ops(ops)
+    with ProgressDisplay("Pricing the calls"):
+        rows = [
+            {"line": row.line, "op": row.op, "bytes": row.roofline.bytes} | asdict(row.roofline)
+            for row in evaluate_rows(path)
+        ]
+    print_table(Table(_ROW_COLUMNS, rows, "All figures are exact."), output)

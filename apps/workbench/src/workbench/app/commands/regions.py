@@ -1,0 +1,23 @@
+from workbench.app.builds import chosen_phases, open_build
+from workbench.app.cli.options import Build, NameFilter, Output, Phase, Unfold
+from workbench.app.cli.output import OutputFormat, print_table
+from workbench.app.name_filter import matching
+from workbench.app.reports.columns import REGION_COLUMNS
+from workbench.app.table import Table
+
+
+def command(
+    build: Build,
+    phase: Phase = None,
+    name: NameFilter = "",
+    unfold: Unfold = False,
+    output: Output = OutputFormat.TEXT,
+) -> None:
+    """List the HBM map: every weight, KV store, state and arena, with its stored form."""
+    result = open_build(build)
+    regions = matching(result.regions, name)
+    if phase is not None:
+        kernels = result.phase_kernels(*chosen_phases(result, phase))
+        touched = {access.region for kernel in kernels for access in kernel.accesses}
+        regions = [region for region in regions if region.name in touched]
+    print_table(Table(REGION_COLUMNS, regions, "All figures are exact."), output, not unfold)

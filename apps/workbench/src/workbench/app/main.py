@@ -1,0 +1,84 @@
+"""The `workbench` command: finds the commands, runs one, and turns bad input into a message."""
+
+import io
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+from typer.main import get_command
+
+from workbench.app.cli.exit_code import ExitCode
+from workbench.app.cli.output import print_text, tell
+from workbench.core.errors import WorkbenchError, unknown
+
+
+class CommandFolder(TyperGroup):
+    """Each module in `commands` is a command, imported only when it is used."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        paths = Path(__file__).with_name("commands").glob("[a-z]*.py")
+        return sorted(path.stem.replace("_", "-") for path in paths)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in (names := self.list_commands(ctx)):
+            if ctx.resilient_parsing:
+                return None
+            raise unknown("command", cmd_name, names, "'workbench --help' lists all")
+        module = import_module(f"workbench.app.commands.{cmd_name.replace('-', '_')}")
+        if hasattr(module, "app"):
+            command = typer.main.get_group(module.app)
+            command.name = cmd_name
+            return command
+        single = typer.Typer(add_completion=False)
+        single.command(cmd_name)(module.command)
+        return get_command(single)
+
+
+app = typer.Typer(cls=CommandFolder, context_settings={"help_option_names": ["-h", "--help"]})
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Compile a model for an accelerator, and see where its bytes and its time go.
+
+    Start with 'workbench tui', or 'workbench compile smollm2-135m'.
+    """
+    if version:
+        print_text(f"workbench {_version()}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print_text(context.get_help())
+
+
+def _version() -> str:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return version("hbm-workbench")
+    except PackageNotFoundError:
+        return version("hbm-workbench-all")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        code = get_command(app).main(arguments, "workbench", standalone_mode=False)
+    except WorkbenchError as error:
+        tell(f"error: {error}")
+        return ExitCode.BAD_INPUT
+    except typer.TyperException as error:
+        command = getattr(getattr(error, "ctx", None), "command_path", "workbench")
+        tell(f"error: {error.format_message().rstrip('.')} (see '{command} --help')")
+        return ExitCode.BAD_INPUT
+    except (KeyboardInterrupt, typer.Abort):
+        return ExitCode.INTERRUPTED
+    return int(code or ExitCode.DONE)

@@ -1,0 +1,20 @@
+"""Kernel times that were measured, where a build has them."""
+
+from pathlib import Path
+
+from workbench.core.build import build_folder, read_finding
+
+TIMINGS_FILE = "timings.json"
+Measured = dict[tuple[str, str], float]
+"""Seconds, by phase and kernel name."""
+
+
+def measured_seconds(folder: Path) -> Measured:
+    """Empty if the build was never timed, or has changed since."""
+    phases = read_finding(build_folder(folder), TIMINGS_FILE, dict[str, dict[str, float]]) or {}
+    return {
+        (phase, kernel): seconds
+        for phase, kernels in phases.items()
+        for kernel, seconds in kernels.items()
+        if seconds > 0
+    }

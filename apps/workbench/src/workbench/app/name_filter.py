@@ -1,0 +1,31 @@
+"""The filter by name that `--filter` and the TUI's `/` share."""
+
+from collections.abc import Iterable
+from typing import Protocol, TypeVar
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+N = TypeVar("N", bound=Named)
+
+
+def matching(rows: Iterable[N], pattern: str) -> list[N]:
+    """The rows whose name holds the pattern, in any letter case. `*` stands for any text."""
+    parts = pattern.strip().lower().replace("*", " ").split()
+    if not parts:
+        return list(rows)
+    longest = max(parts, key=len)
+    likely = [row for row in rows if longest in row.name.lower()]
+    return likely if len(parts) == 1 else [r for r in likely if _in_order(parts, r.name.lower())]
+
+
+def _in_order(parts: list[str], name: str) -> bool:
+    start = 0
+    for part in parts:
+        if (start := name.find(part, start)) < 0:
+            return False
+        start += len(part)
+    return True

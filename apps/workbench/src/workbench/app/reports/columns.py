@@ -1,0 +1,94 @@
+"""The columns of the region, buffer and op tables."""
+
+from collections.abc import Callable
+from typing import Any
+
+from workbench.app.measured import Measured
+from workbench.app.table import Column, number
+from workbench.app.text import show_shape, show_share
+from workbench.core.program import Kernel
+from workbench.core.units import show_bytes, show_count, show_seconds
+
+
+def show_address(offset: int) -> str:
+    return f"{offset:#x}"
+
+
+def show_intensity(flops_per_byte: float) -> str:
+    return f"{flops_per_byte:,.{2 if flops_per_byte < 100 else 0}f}"
+
+
+def _if_shared(values: list[Any]) -> Any:
+    return values[0] if len(set(values)) == 1 else None
+
+
+REGION_COLUMNS = (
+    Column("name", "name"),
+    Column("device"),
+    Column("kind", "kind"),
+    number("offset", "offset", show_address, min),
+    number("size", "size", show_bytes),
+    Column("format", "format"),
+    Column("shape", "shape", show_shape),
+    number("elements", None),
+    number("padding_bytes", "padding", show_bytes),
+    Column("form", "layout", lambda form: form.layout.describe()),
+)
+BUFFER_COLUMNS = (
+    Column("name", "name"),
+    Column("phase", "phase"),
+    Column("arena", "arena"),
+    number("offset", "offset", show_address, _if_shared),
+    number("size", "size each", show_bytes, None),
+    Column("dtype", "dtype"),
+    Column("format", "format"),
+    number("first", "first", merge=min),
+    number("last", "last", merge=max),
+    Column("shape", "shape", show_shape),
+    Column("form"),
+    Column("overwritten_by"),
+)
+_OP_COLUMNS = (
+    Column("name", "name"),
+    Column("device"),
+    Column("op", "op"),
+    Column("phase", "phase"),
+    number("flops", "FLOPs", show_count),
+    number("hardware_flops", "hw FLOPs", show_count),
+    number("in_const_bytes", "const in", show_bytes),
+    number("in_bytes", "in", show_bytes),
+    number("out_bytes", "out", show_bytes),
+    number("intensity", "FLOP/B", show_intensity, None),
+    number("seconds", "time", show_seconds),
+    Column("bound", "bound"),
+    Column("dtype"),
+)
+
+
+def op_columns(measured: Measured) -> tuple[Column, ...]:
+    """The counters and the roofline; with measured times, what each kernel achieved too."""
+    if not measured:
+        return _OP_COLUMNS
+
+    def seconds(kernel: Kernel) -> float | None:
+        return measured.get((kernel.phase, kernel.name))
+
+    def achieved(key: str, title: str, amount: str, show: Callable[[float], str]) -> Column:
+        def rate(kernel: Kernel) -> float | None:
+            taken = seconds(kernel)
+            return getattr(kernel, amount) / taken if taken else None
+
+        # Folded kernels do equal work, so the rate of them all is the harmonic mean.
+        return number(key, title, show, _harmonic_mean, rate)
+
+    return (
+        *_OP_COLUMNS,
+        number("measured_seconds", "measured", show_seconds, read=seconds),
+        achieved("achieved_flops", "achieved", "flops", lambda rate: show_count(rate, "FLOP/s")),
+        achieved("achieved_bandwidth", "bandwidth", "bytes", lambda rate: show_count(rate, "B/s")),
+        achieved("roofline_share", "of roofline", "seconds", show_share),
+    )
+
+
+def _harmonic_mean(rates: list[float]) -> float:
+    return len(rates) / sum(1 / rate for rate in rates) if all(rates) else 0.0

@@ -1,0 +1,136 @@
+"""One description of a table, for text, JSON, CSV and the TUI."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from workbench.app.text import cell_width, plain
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.#:])")
+
+
+@dataclass(frozen=True)
+class Column:
+    """`key` names a raw value in JSON and CSV; `title` and `show` present it to people.
+
+    The value is the row's item or attribute `key`, unless `read` computes it. A column with no
+    title is data only. Rows fold only if they agree in every column that has no `merge`.
+    """
+
+    key: str
+    title: str | None = None
+    show: Callable[[Any], str] = str
+    numeric: bool = False
+    read: Callable[[Any], Any] | None = None
+    merge: Callable[[list[Any]], Any] | None = None
+
+    def value(self, row: Any) -> Any:
+        if isinstance(row, Fold):
+            if self.key == "name":
+                return row.label
+            if self.merge is None:
+                return self.value(row.members[0])
+            known = [value for value in map(self.value, row.members) if value is not None]
+            return self.merge(known) if known else None
+        if self.read:
+            return self.read(row)
+        return row.get(self.key) if isinstance(row, dict) else getattr(row, self.key)
+
+    def text(self, row: Any) -> str:
+        value = self.value(row)
+        return "–" if value is None else plain(self.show(value))
+
+
+def number(
+    key: str,
+    title: str | None,
+    show: Callable[[Any], str] = "{:,}".format,
+    merge: Callable[[list[Any]], Any] | None = sum,
+    read: Callable[[Any], Any] | None = None,
+) -> Column:
+    """A right-aligned column, which by default adds up when rows fold."""
+    return Column(key, title, show, True, read, merge)
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """Rows that differ only in the layer they belong to."""
+
+    pattern: str
+    members: list[Any] = field(repr=False)
+
+    @property
+    def label(self) -> str:
+        return f"{self.pattern} ×{len(self.members)}"
+
+
+def folded_name(name: str) -> str:
+    """`layers.3.mlp` is `layers.*.mlp`."""
+    return _INDEX.sub("*", name)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows are dicts or objects. The `caption`, in text only, says what kind the figures are."""
+
+    columns: Sequence[Column]
+    rows: Sequence[Any]
+    caption: str = ""
+
+    def folded(self) -> "Table":
+        """The table with the like rows of repeated layers as one `Fold`. It needs a `name`."""
+        name = next(column for column in self.columns if column.key == "name")
+        alike = [c for c in self.columns if c.title and c.merge is None and c is not name]
+        patterns = map(folded_name, map(name.value, self.rows))
+        keys = zip(patterns, *(map(column.value, self.rows) for column in alike), strict=True)
+        groups: dict[tuple[Any, ...], list[Any]] = {}
+        for key, row in zip(keys, self.rows, strict=True):
+            groups.setdefault(key, []).append(row)
+        rows = [Fold(key[0], rows) if len(rows) > 1 else rows[0] for key, rows in groups.items()]
+        return Table(self.columns, rows, self.caption)
+
+    def records(self) -> list[dict[str, Any]]:
+        return [{column.key: column.value(row) for column in self.columns} for row in self.rows]
+
+    def text(self) -> str:
+        """Aligned columns, never cut or wrapped, so that they can be piped."""
+        columns = [
+            _aligned([column.title, *map(column.text, self.rows)], column.numeric)
+            for column in self.columns
+            if column.title is not None
+        ]
+        lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+        return "\n".join([*lines, "", plain(self.caption)] if self.caption else lines)
+
+    def csv(self) -> str:
+        cells = ([column.value(row) for column in self.columns] for row in self.rows)
+        return csv_text([column.key for column in self.columns], cells)
+
+
+def _aligned(cells: list[str], right: bool) -> list[str]:
+    widths = list(map(cell_width, cells))
+    widest = max(widths)
+    gaps = (" " * (widest - width) for width in widths)
+    return [gap + cell if right else cell + gap for gap, cell in zip(gaps, cells, strict=True)]
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_csv_cell, header))
+    writer.writerows(map(_csv_cell, row) for row in rows)
+    return text.getvalue().removesuffix("\n")
+
+
+def _csv_cell(value: Any) -> Any:
+    """Structure is written as JSON, and text that a spreadsheet would run gets an apostrophe."""
+    if value is None or type(value) in (int, float):
+        return value
+    if not isinstance(value, str):
+        return msgspec.json.encode(value).decode()
+    return "'" + plain(value) if value.lstrip().startswith(tuple("=+-@")) else plain(value)

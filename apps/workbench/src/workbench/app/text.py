@@ -1,0 +1,28 @@
+"""Making any text safe to show, and measuring it in terminal cells."""
+
+from unicodedata import combining, east_asian_width
+
+
+def plain(text: str) -> str:
+    """The text with control characters written out, so that a terminal acts on none of them."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def cell_width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(1 + (east_asian_width(each) in "WF") for each in text if not combining(each))
+
+
+def show_shape(shape: tuple[int, ...]) -> str:
+    return "×".join(map(str, shape)) or "scalar"
+
+
+def show_share(share: float) -> str:
+    return f"{share:.1%}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
