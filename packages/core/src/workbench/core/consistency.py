@@ -21,7 +21,7 @@ def check_consistency(result: CompileResult) -> None:
     if len(regions) != len(result.regions):
         raise ValueError("two regions share a name")
     for form in {row.form for rows in (result.regions, result.buffers) for row in rows}:
-        _check_form(form)
+        check_form(form)
     end = 0
     for region in result.regions:
         if region.offset < end or region.end > _MAX_COUNT:
@@ -46,7 +46,7 @@ def check_consistency(result: CompileResult) -> None:
         _check_size(buffer)
 
 
-def _check_form(form: WeightForm) -> None:
+def check_form(form: WeightForm) -> None:
     stored = form.format
     named = {stored.element, stored.scale, stored.zero_point, stored.tensor_scale} - {None}
     if not named <= DTYPES.keys() or (stored.block is None) != (stored.scale is None):

@@ -1,8 +1,11 @@
 """Cycles of a matrix product on a systolic array, with no memory stalls."""
 
 from operator import index
+from typing import get_args
 
 from workbench.core.errors import WorkbenchError, unknown
+from workbench.core.program import MatMul
+from workbench.core.target import Array, Dataflow
 
 
 def gemm_cycles(
@@ -22,10 +25,23 @@ def gemm_cycles(
     ):
         if not hasattr(size, "__index__") or size < least:
             raise WorkbenchError(f"{name} must be a whole number from {least} up, not {size!r}")
+    if dataflow.lower() not in get_args(Dataflow):
+        raise unknown("dataflow", dataflow, get_args(Dataflow))
     m, n, k, rows, cols = map(index, (m, n, k, rows, cols))
+    folds, cycles_each = _folds(m, n, k, rows, cols, dataflow.lower())
+    return folds * cycles_each
+
+
+def array_cycles(product: MatMul, array: Array) -> int:
+    """Modelled cycles for a batch of products, with their folds dealt out to all the arrays."""
+    sizes = (product.m, product.n, product.k, array.rows, array.columns)
+    folds, cycles_each = _folds(*sizes, array.dataflow)
+    return -(-product.count * folds // array.count) * cycles_each
+
+
+def _folds(m: int, n: int, k: int, rows: int, cols: int, dataflow: str) -> tuple[int, int]:
+    """How many folds a product takes, and the cycles of each."""
     mappings = {"ws": (k, n, m, rows), "os": (m, n, k, 0), "is": (k, m, n, rows)}
-    if dataflow.lower() not in mappings:
-        raise unknown("dataflow", dataflow, mappings)
-    on_rows, on_columns, streamed, loading = mappings[dataflow.lower()]
+    on_rows, on_columns, streamed, loading = mappings[dataflow]
     folds = -(-on_rows // rows) * -(-on_columns // cols)
-    return folds * (loading + streamed + rows + cols - 2) if streamed else 0
+    return folds if streamed else 0, loading + streamed + rows + cols - 2

@@ -11,6 +11,8 @@ from workbench.simulator.dram.channel import Channel
 from workbench.simulator.dram.traffic import AddressMap, Pattern, requests
 
 _SAMPLE, _SAMPLE_PER_CHANNEL, _LARGEST_SAMPLE = 3072, 1024, 32768
+_QUICK_SAMPLE = 1024
+"""Requests behind a share of a target's bandwidth, of which one simulation asks a dozen."""
 
 
 def dram_bandwidth(
@@ -25,8 +27,10 @@ def dram_bandwidth(
 
     `hashed` spreads addresses over channels and banks. Answers are cached.
     """
-    pattern = _pattern(run_bytes, stride_bytes, write_fraction)
-    return _bandwidth(dram_device(device), pattern, hashed)
+    dram, pattern = dram_device(device), _pattern(run_bytes, stride_bytes, write_fraction)
+    channels = 1 if hashed else dram.channels
+    sample = min(max(_SAMPLE, _SAMPLE_PER_CHANNEL * channels), _LARGEST_SAMPLE)
+    return _bandwidth(dram, pattern, hashed, sample)
 
 
 def memory_efficiency(
@@ -40,7 +44,10 @@ def memory_efficiency(
     if memory.dram is None:
         return memory.sustained
     device = dram_device(memory.dram)
-    return min(_bandwidth(device, pattern, memory.hashed) / device.peak_bandwidth, memory.sustained)
+    channels = 1 if memory.hashed else device.channels
+    sample = min(_QUICK_SAMPLE * max(channels // 4, 1), _LARGEST_SAMPLE)
+    reached = _bandwidth(device, pattern, memory.hashed, sample)
+    return min(reached / device.peak_bandwidth, memory.sustained)
 
 
 def _pattern(run_bytes: int, stride_bytes: int | None, write_fraction: float) -> Pattern:
@@ -54,11 +61,10 @@ def _pattern(run_bytes: int, stride_bytes: int | None, write_fraction: float) ->
 
 
 @lru_cache(maxsize=4096)
-def _bandwidth(device: Dram, pattern: Pattern, hashed: bool) -> float:
+def _bandwidth(device: Dram, pattern: Pattern, hashed: bool, sample: int) -> float:
     addresses = AddressMap(device)
     locate = addresses.hashed if hashed else addresses.plain
     channels = [Channel(device) for _ in range(1 if hashed else device.channels)]
-    sample = min(max(_SAMPLE, _SAMPLE_PER_CHANNEL * len(channels)), _LARGEST_SAMPLE)
     now, useful_bytes = 0.0, 0
     for number, useful, is_write in islice(requests(device, pattern), sample):
         place = locate(number)

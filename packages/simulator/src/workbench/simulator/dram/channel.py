@@ -29,17 +29,21 @@ class _Slots:
         self._period = max(period, 1)
         reach = ceil(group_period / self._period)
         self._too_close = [step for step in range(1 - reach, reach) if step]
-        self._users: dict[int, object] = {}
-        self._first_free = 0
+        self._taken: dict[int, int] = {}
+        """For each taken slot, a later one to try. Searches shorten these links as they go."""
+        self._barred: set[tuple[int, object]] = set()
 
     def book(self, earliest: float, group: object) -> float:
-        users = self._users
-        slot = max(int(earliest / self._period), self._first_free)
-        while slot in users or group in [users.get(slot + step) for step in self._too_close]:
-            slot += 1
-        users[slot] = group
-        while self._first_free in users:
-            self._first_free += 1
+        taken, barred = self._taken, self._barred
+        slot = int(earliest / self._period)
+        while slot in taken or (slot, group) in barred:
+            following = taken.get(slot, slot + 1)
+            if following in taken and slot in taken:
+                following = taken[slot] = taken[following]
+            slot = following
+        taken[slot] = slot + 1
+        for step in self._too_close:
+            barred.add((slot + step, group))
         return max(earliest, slot * self._period)
 
 

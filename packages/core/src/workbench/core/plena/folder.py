@@ -1,0 +1,200 @@
+"""Opens a build folder of PLENA's compiler as a result that has regions and no program."""
+
+import json
+from collections.abc import Iterable, Iterator
+from math import prod
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from workbench.core.build import RESULT_FILE
+from workbench.core.consistency import check_form
+from workbench.core.errors import WorkbenchError
+from workbench.core.files import read_text
+from workbench.core.formats import parse_format, plain_format
+from workbench.core.layout import Layout, Shape, WeightForm, extent
+from workbench.core.plena.names import kind_of
+from workbench.core.result import CompileResult, Region, Settings, Source
+from workbench.core.target import Target
+from workbench.core.targets import load_target
+
+ADDRESSES_FILE = "hbm_addrs.json"
+SIZES_FILE = "hbm_sizes.json"
+LAYOUTS_FILE = "tensor_layouts.json"
+MANIFEST_FILE = "weight_manifest.json"
+MAX_FILE_BYTES = 64 << 20
+
+_INPUT_FILES = (ADDRESSES_FILE, SIZES_FILE, LAYOUTS_FILE)
+_Count = Annotated[int, Meta(ge=0, le=1 << 62)]
+_Shape = Annotated[tuple[_Count, ...], Meta(max_length=16)]
+T = TypeVar("T")
+
+
+class PlenaLayout(Struct, frozen=True, omit_defaults=True):
+    """An entry of `tensor_layouts.json`. Only our own exports have a `form`."""
+
+    source_shape: _Shape | None = None
+    logical_shape: _Shape | None = None
+    storage_shape: _Shape | None = None
+    source_row_elements: int | None = None
+    storage_row_elements: int | None = None
+    form: WeightForm | None = None
+
+    def __post_init__(self) -> None:
+        if self.form:
+            check_form(self.form)
+
+
+def is_plena_folder(path: str | PathLike[str]) -> bool:
+    """Whether a path is a folder with any of PLENA's three files, and not one of our builds."""
+    folder = _folder(path)
+    has_any = any((folder / name).is_file() for name in _INPUT_FILES)
+    return has_any and not (folder / RESULT_FILE).exists()
+
+
+def load_plena(path: str | PathLike[str]) -> CompileResult:
+    """Open a PLENA folder. Whatever is estimated, cut short or left out is in `warnings`."""
+    folder, target = _folder(path), load_target("plena")
+    if not (folder / ADDRESSES_FILE).exists():
+        raise WorkbenchError(
+            f"PLENA folder {folder} has no {ADDRESSES_FILE}; run PLENA's compiler again"
+        )
+    warnings = [f"{name} is missing" for name in _INPUT_FILES if not (folder / name).exists()]
+    addresses: dict[str, int | None] = _read_map(folder / ADDRESSES_FILE, _Count)
+    sizes: dict[str, int | None] = _read_map(folder / SIZES_FILE, Annotated[int, Meta(le=1 << 62)])
+    layouts: dict[str, PlenaLayout | None] = _read_map(folder / LAYOUTS_FILE, PlenaLayout)
+    for file, named in ((SIZES_FILE, sizes), (LAYOUTS_FILE, layouts)):
+        strays = (name for name in named if name not in addresses)
+        warnings += _about(strays, f"in {file} but not in {ADDRESSES_FILE}, so left out")
+    unplaced = (name for name, offset in addresses.items() if offset is None)
+    warnings += _about(unplaced, f"no offset in {ADDRESSES_FILE}, so left out")
+
+    placed = [(name, offset) for name, offset in addresses.items() if offset is not None]
+    placed.sort(key=lambda pair: pair[1])
+    regions = tuple(
+        _region(name, offset, size, layouts.get(name) or PlenaLayout(), target)
+        for name, offset, size in _sized(placed, sizes, layouts, warnings)
+    )
+    params = sum(region.elements for region in regions if region.kind == "weight")
+    return CompileResult(
+        model=folder.resolve().name,
+        source=Source("plena"),
+        target=target,
+        settings=Settings(),
+        requested=Settings(),
+        params=params,
+        active_params=params,
+        regions=regions,
+        warnings=tuple(warnings),
+    )
+
+
+def _folder(path: str | PathLike[str]) -> Path:
+    given = Path(path)
+    return given.parent if given.name in _INPUT_FILES and given.is_file() else given
+
+
+def _read_map(path: Path, kind: Any) -> dict[str, Any]:
+    """Name → value or None. A file that is absent has no names."""
+    if not path.exists():
+        return {}
+
+    def damaged(cause: object) -> WorkbenchError:
+        return WorkbenchError(f"{path} is cut off or damaged ({cause}); run PLENA's compiler again")
+
+    def without_repeats(pairs: list[tuple[str, T]]) -> dict[str, T]:
+        table: dict[str, T] = {}
+        for name, value in pairs:
+            if table.setdefault(name, value) != value:
+                raise damaged(f"{name!r} is in it twice")
+        return table
+
+    try:
+        text = read_text(path, "PLENA file", MAX_FILE_BYTES)
+        table = json.loads(text, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise damaged(error) from None
+    if not isinstance(table, dict):
+        raise damaged("it is not an object of names")
+    for name, value in table.items():
+        try:
+            name.encode()
+            table[name] = None if value is None else msgspec.convert(value, kind, strict=False)
+        except ValueError as error:
+            raise damaged(f"{name!r}: {error}") from None
+    return table
+
+
+def _about(names: Iterable[str], remark: str) -> list[str]:
+    listed = ", ".join(names)
+    return [f"{listed}: {remark}"] if listed else []
+
+
+def _sized(
+    placed: list[tuple[str, int]],
+    sizes: dict[str, int | None],
+    layouts: dict[str, PlenaLayout | None],
+    warnings: list[str],
+) -> Iterator[tuple[str, int, int]]:
+    """PLENA's rule: the stated size, else 9/8 byte an element, else the room before the next."""
+    by_shape: list[str] = []
+    by_distance: list[str] = []
+    for index, (name, offset) in enumerate(placed):
+        follower, room = None, 0
+        if index + 1 < len(placed):
+            follower, room = placed[index + 1][0], placed[index + 1][1] - offset
+        size = sizes.get(name) or 0
+        if size <= 0:
+            shape = (layouts.get(name) or PlenaLayout()).storage_shape
+            size = prod(shape) * 9 // 8 if shape else 0
+            if size or room:
+                (by_shape if size else by_distance).append(name)
+            size = size or room
+        if follower is not None and not room:
+            warnings.append(f"{name}: has the same offset as {follower}, so left out")
+        elif not size:
+            warnings.append(f"{name}: is last and has no size, so left out")
+        elif follower is not None and size > room:
+            warnings.append(f"{name}: overlaps {follower}, so cut from {size:,} to {room:,} bytes")
+            yield name, offset, room
+        else:
+            yield name, offset, size
+    warnings += _about(by_shape, f"no size in {SIZES_FILE}, so estimated from the stored shape")
+    warnings += _about(by_distance, f"no size in {SIZES_FILE}, so estimated from the next address")
+
+
+def _region(name: str, offset: int, size: int, entry: PlenaLayout, target: Target) -> Region:
+    """A tensor in the first form that its bytes can hold; without one, plain bytes."""
+    shape: Shape = entry.logical_shape or entry.source_shape or entry.storage_shape or ()
+    forms = [entry.form] if entry.form else _forms(shape, entry.storage_shape or shape, target)
+    form = next((form for form in forms if extent(shape, form).size <= size), None)
+    if form is None:
+        shape, form = (size,), WeightForm(plain_format("uint8"))
+    stored = extent(shape, form)
+    return Region(
+        name=name,
+        device=0,
+        kind=kind_of(name),
+        offset=offset,
+        size=size,
+        format=form.format.name,
+        shape=shape,
+        elements=prod(shape),
+        padding_bytes=stored.padding_bytes + size - stored.size,
+        form=form,
+    )
+
+
+def _forms(shape: Shape, storage_shape: Shape, target: Target) -> list[WeightForm]:
+    if not shape or 0 in storage_shape:
+        return []
+    rows, columns = (1, *storage_shape)[-2:]
+    layouts = [Layout(tile=tile) for tile in ((1, 1), target.layout.weight_tile, (rows, columns))]
+    layout = next(
+        (each for each in layouts if each.storage_shape(shape) == storage_shape), Layout()
+    )
+    stored = parse_format(target.formats.weight)
+    return [WeightForm(stored, layout, row_bytes) for row_bytes in (target.memory.row_bytes, 1)]

@@ -1,0 +1,108 @@
+"""How a tensor's layout turns a walk over it into runs of bytes, and what DRAM makes of those."""
+
+from math import prod
+from typing import NamedTuple
+
+from workbench.core.dtypes import dtype
+from workbench.core.layout import BlockOrder, Shape, WeightForm
+from workbench.core.target import Target
+from workbench.core.units import round_up
+from workbench.core.views import TensorView
+from workbench.simulator.dram import memory_efficiency
+
+_LONG_RUN_BYTES = 16384
+"""From this length on, a run is as good as an unbroken stream."""
+_WRITE_SHARE_STEPS = 4
+
+
+class Runs(NamedTuple):
+    """Runs of consecutive bytes, `stride_bytes` apart or else at random."""
+
+    run_bytes: float
+    stride_bytes: float | None
+
+
+STREAM = Runs(_LONG_RUN_BYTES, _LONG_RUN_BYTES)
+
+
+class Matrix(NamedTuple):
+    """A tensor's last two axes as memory holds them. Scales are taken to follow their elements."""
+
+    rows: int
+    columns: int
+    element_bytes: float
+    tile: tuple[int, int] = (1, 1)
+    by_columns: bool = False
+    """Whether the tiles go down a column before they go across."""
+
+    @classmethod
+    def of(cls, shape: Shape, form: WeightForm) -> "Matrix":
+        layout = form.layout
+        rows, columns = (1, *layout.storage_shape(shape))[-2:]
+        by_columns = layout.block_order == BlockOrder.COLUMN_MAJOR
+        return cls(rows, columns, dtype(form.format.element).bits / 8, layout.tile, by_columns)
+
+    def block(self, high: int, wide: int) -> Runs:
+        """The runs that fetch a block of this many rows and columns."""
+        tile_rows, tile_columns = self.tile
+        if high < tile_rows:
+            run = high * tile_columns
+            stride = tile_columns * (self.rows if self.by_columns else tile_rows)
+        elif self.by_columns:
+            run, stride = round_up(high, tile_rows) * tile_columns, self.rows * tile_columns
+        else:
+            run, stride = round_up(wide, tile_columns) * tile_rows, self.columns * tile_rows
+        if run >= stride:
+            return STREAM
+        return Runs(run * self.element_bytes, stride * self.element_bytes)
+
+
+def view_runs(view: TensorView, form: WeightForm) -> Runs:
+    """The runs of a strided view, walked in the order of memory."""
+    axes = sorted((axis for axis in view.axes() if axis[1]), key=lambda axis: -axis[1])
+    runs = TensorView(tuple(n for n, _ in axes), tuple(s for _, s in axes)).runs()
+    length = runs.pop()[0] if runs and runs[-1][1] == 1 else 1
+    element_bytes = dtype(form.format.element).bits / 8
+    if not runs or runs[-1][1] <= length:
+        return STREAM
+    return Runs(length * element_bytes, runs[-1][1] * element_bytes)
+
+
+def gathered_rows(shape: Shape, form: WeightForm) -> Runs:
+    """The runs that fetch rows chosen at run time, as from an embedding table."""
+    matrix = Matrix.of(shape, form)
+    block = (matrix.rows, 1) if form.layout.transposed else (1, matrix.columns)
+    runs = matrix.block(*block)
+    return Runs(shape[-1] * matrix.element_bytes if runs == STREAM else runs.run_bytes, None)
+
+
+def pages(shape: Shape, form: WeightForm) -> Runs:
+    """The runs of a paged KV store."""
+    return Runs(prod(shape[1:]) * dtype(form.format.element).bits / 8, None)
+
+
+class Bandwidths:
+    """Bytes a second on one target. Runs are rounded, so that DRAM is asked few patterns."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._known: dict[Runs, float] = {}
+        self._streaming = memory_efficiency(target)
+        self.stream = target.memory.bandwidth * self._streaming
+
+    def of(self, runs: Runs) -> float:
+        if runs.run_bytes >= _LONG_RUN_BYTES:
+            return self.stream
+        if runs not in self._known:
+            memory = self._target.memory
+            run = 1 << max(int(runs.run_bytes).bit_length() - 1, 0)
+            is_scattered = memory.hashed or runs.stride_bytes is None
+            stride = None if is_scattered else max(int(runs.stride_bytes or 0), run)
+            share = memory_efficiency(self._target, run, stride)
+            self._known[runs] = min(memory.bandwidth * share, self.stream)
+        return self._known[runs]
+
+    def turnaround(self, write_share: float) -> float:
+        """How many times longer traffic takes when this share of it is writes."""
+        rounded = round(write_share * _WRITE_SHARE_STEPS) / _WRITE_SHARE_STEPS
+        return max(self._streaming / memory_efficiency(self._target, write_fraction=rounded), 1)

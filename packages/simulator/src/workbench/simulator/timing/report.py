@@ -1,0 +1,81 @@
+"""What a simulation reports. Every time in it is modelled."""
+
+from msgspec import Struct
+
+from workbench.simulator.timing.kernel import Cost, Limit
+from workbench.simulator.timing.residency import Policy, Regime
+
+
+class Usage(Struct, frozen=True):
+    """Shares of the peak, from 0 to 1: DRAM bandwidth, useful FLOPs, and time on the link."""
+
+    dram: float
+    array: float
+    link: float
+
+
+class PhaseTime(Struct, frozen=True):
+    """Sums over all the passes of a phase. `floor_seconds` is the roofline of the same passes."""
+
+    passes: int
+    seconds: float
+    floor_seconds: float
+    dram_bytes: int
+    link_bytes: int
+    utilization: Usage
+
+
+class KernelTime(Struct, frozen=True):
+    """Sums over all the launches of a kernel."""
+
+    name: str
+    phase: str
+    op: str
+    seconds: float
+    floor_seconds: float
+    bound: Limit
+
+
+class TokenTime(Struct, frozen=True):
+    """One decode step, with this many tokens in the cache."""
+
+    cached_tokens: int
+    seconds: float
+    floor_seconds: float
+
+
+class Span(Struct, frozen=True):
+    """Consecutive passes of a phase. Where it is one pass, it lists its kernels in order."""
+
+    phase: str
+    first_pass: int
+    passes: int
+    seconds: float
+    kernels: tuple[tuple[str, Cost], ...] = ()
+
+
+class Simulation(Struct, frozen=True, kw_only=True):
+    """One request: a prompt, then new tokens, in each sequence of the batch.
+
+    Without a decode phase there is no time per token, and `ttft_seconds` is the one pass. Without
+    a program, as in a PLENA folder, there is only the regime.
+    """
+
+    regime: Regime
+    ttft_seconds: float | None = None
+    tpot_seconds: float | None = None
+    """The mean over the decode steps."""
+    tokens_per_second: float | None = None
+    """While decoding, over the whole batch."""
+    total_seconds: float | None = None
+    target: str
+    policy: Policy
+    batch: int
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    phases: dict[str, PhaseTime] = {}
+    token_times: tuple[TokenTime, ...] = ()
+    kernels: tuple[KernelTime, ...] = ()
+    """The costliest first."""
+    warnings: tuple[str, ...] = ()
+    timeline: tuple[Span, ...] = ()

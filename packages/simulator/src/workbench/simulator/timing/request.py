@@ -1,0 +1,139 @@
+"""A whole request: the images, the prompt in chunks, and then a token at a time."""
+
+from numbers import Integral
+from os import PathLike
+from typing import get_args
+
+from msgspec.structs import replace
+
+from workbench.core.errors import WorkbenchError, unknown
+from workbench.core.result import CompileResult
+from workbench.core.target import Target
+from workbench.core.targets import load_target
+from workbench.core.units import show_bytes
+from workbench.simulator.timing.kernel import Device
+from workbench.simulator.timing.passes import Passes
+from workbench.simulator.timing.report import KernelTime, PhaseTime, Simulation, TokenTime, Usage
+from workbench.simulator.timing.residency import Policy, absences, regime
+
+DEFAULT_NEW_TOKENS = 128
+MAX_NEW_TOKENS = 10**9
+
+
+def simulate(
+    result: CompileResult,
+    new_tokens: int = DEFAULT_NEW_TOKENS,
+    *,
+    prompt_tokens: int | None = None,
+    policy: Policy = "pinned",
+    target: str | PathLike[str] | Target | None = None,
+) -> Simulation:
+    """Model the time of one request. The prompt is one prefill pass long unless it is given.
+
+    With `target`, the build keeps its formats and layouts, and is timed on that device.
+    """
+    board = load_target(target or result.target)
+    if policy not in get_args(Policy):
+        raise unknown("policy", policy, get_args(Policy))
+    _check_count("--new-tokens", new_tokens, MAX_NEW_TOKENS, "")
+    prompt = _prompt_length(result, prompt_tokens)
+    batch = result.settings.batch
+    outline = Simulation(
+        regime=regime(result, board), target=board.name, policy=policy, batch=batch
+    )
+    if not result.kernels:
+        return replace(outline, warnings=(f"{result.model} has regions but no program to time",))
+
+    device, runs = Device(board), []
+    for phase in result.phases:
+        count, position = 1, 0
+        if phase.name == "prefill":
+            count = -(-prompt // phase.tokens)
+        elif phase.name == "decode":  # The first new token comes from the prompt's last pass.
+            count, position = max(new_tokens - 1, 1), prompt
+        missing = absences(result, phase.name, board.memory.capacity, policy)
+        runs.append(Passes(result, phase.name, device, missing, count, position))
+
+    ttft = sum(run.total.seconds for run in runs if run.phase != "decode")
+    decode = next((run for run in runs if run.phase == "decode"), None)
+    timed = replace(
+        outline,
+        ttft_seconds=ttft,
+        total_seconds=ttft,
+        prompt_tokens=prompt,
+        phases={run.phase: _phase_time(run, board) for run in runs},
+        kernels=_kernel_times(runs),
+        warnings=_warnings(result, board, prompt + new_tokens - 1 if decode else 0),
+        timeline=tuple(span for run in runs for span in run.spans()),
+    )
+    return _with_decoding(timed, decode, new_tokens) if decode else timed
+
+
+def _check_count(flag: str, count: int, most: int, reason: str) -> None:
+    if not isinstance(count, Integral) or not 1 <= count <= most:
+        raise WorkbenchError(f"{flag} must be from 1 to {most:,}{reason}, not {count!r}")
+
+
+def _prompt_length(result: CompileResult, asked: int | None) -> int:
+    tokens = {phase.name: phase.tokens for phase in result.phases}
+    if asked is None:
+        return tokens.get("prefill", 0)
+    if "prefill" not in tokens:
+        raise WorkbenchError(f"{result.model} takes no prompt; leave out --prompt-tokens")
+    most = result.settings.context if "decode" in tokens else None
+    _check_count("--prompt-tokens", asked, most or tokens["prefill"], ", which the build holds")
+    return asked
+
+
+def _with_decoding(timed: Simulation, decode: Passes, new_tokens: int) -> Simulation:
+    tpot = decode.total.seconds / decode.count
+    return replace(
+        timed,
+        tpot_seconds=tpot,
+        tokens_per_second=timed.batch / tpot,
+        total_seconds=(timed.ttft_seconds or 0) + tpot * (new_tokens - 1),
+        new_tokens=new_tokens,
+        token_times=tuple(
+            TokenTime(decode.position(index) + 1, cost.seconds, cost.floor_seconds)
+            for index, cost in decode.samples.items()
+        ),
+    )
+
+
+def _phase_time(run: Passes, target: Target) -> PhaseTime:
+    cost = run.total
+    busy = (
+        cost.dram_bytes / target.memory.bandwidth,
+        cost.ideal_compute_seconds,
+        cost.link_seconds,
+    )
+    usage = Usage(*(seconds / (cost.seconds or 1) for seconds in busy))
+    moved = round(cost.dram_bytes), round(cost.link_bytes)
+    return PhaseTime(run.count, cost.seconds, cost.floor_seconds, *moved, usage)
+
+
+def _kernel_times(runs: list[Passes]) -> tuple[KernelTime, ...]:
+    times = (
+        KernelTime(kernel.name, run.phase, kernel.op, cost.seconds, cost.floor_seconds, cost.bound)
+        for run in runs
+        for kernel, cost in zip(run.kernels, run.kernel_totals, strict=True)
+    )
+    return tuple(sorted(times, key=lambda time: -time.seconds))
+
+
+def _warnings(result: CompileResult, target: Target, cached_tokens: int) -> tuple[str, ...]:
+    warnings = []
+    context, capacity = result.settings.context or 0, target.memory.capacity
+    if cached_tokens > context and any(kernel.cache for kernel in result.kernels):
+        warnings.append(
+            f"the request needs {cached_tokens:,} cached tokens and the build holds {context:,}, "
+            "so later steps are timed with a full cache; compile with a larger --context"
+        )
+    largest = max(result.kernels, key=lambda kernel: kernel.bytes)
+    if largest.bytes > capacity:
+        warnings.append(
+            f"not even one kernel's working set fits: {largest.name} in {largest.phase} needs "
+            f"{show_bytes(largest.bytes)} and {target.name} has {show_bytes(capacity)}; "
+            "it is timed as if it were streamed in pieces"
+        )
+    return tuple(warnings)

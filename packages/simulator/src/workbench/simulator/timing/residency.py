@@ -1,0 +1,70 @@
+"""What stays in device memory when not everything fits, and what crosses the host link."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from typing import Literal
+
+from workbench.core.program import Kernel
+from workbench.core.result import CompileResult, Region
+from workbench.core.target import Target
+
+Regime = Literal["resident", "kv-swap", "weight-stream"]
+Policy = Literal["pinned", "lru"]
+Absences = list[tuple[float, ...]]
+"""For each access of each kernel, the share of its region that is on the host."""
+
+_PINNING_ORDER = ("activation", "weight", "state", "kv")
+
+
+def regime(result: CompileResult, target: Target | None = None) -> Regime:
+    """PLENA's rule: all the regions fit, or the weights do, or not even they."""
+    capacity, sizes = (target or result.target).memory.capacity, result.bytes_by_kind()
+    if sum(sizes.values()) <= capacity:
+        return "resident"
+    return "kv-swap" if sizes["weight"] <= capacity else "weight-stream"
+
+
+def absences(result: CompileResult, phase: str, capacity: int, policy: Policy) -> Absences:
+    """What a pass finds missing. Under either policy, more capacity never adds to it."""
+    kernels = result.phase_kernels(phase)
+    if policy == "lru":
+        return _least_recently_used(kernels, result.hbm_sizes, capacity)
+    absent = _pinned(result.regions, result.phase_kernels(result.phases[-1].name), capacity)
+    return [tuple(absent[access.region] for access in kernel.accesses) for kernel in kernels]
+
+
+def _pinned(regions: Sequence[Region], cycle: list[Kernel], capacity: int) -> dict[str, float]:
+    """Fill memory once, for the pass that repeats: by kind, and then by use for each byte."""
+    traffic: Counter[str] = Counter()
+    for kernel in cycle:
+        for access in kernel.accesses:
+            traffic[access.region] += access.read_bytes + access.written_bytes
+
+    def rank(region: Region) -> tuple[bool, int, float]:
+        use = traffic[region.name] / max(region.size, 1)
+        return not use, _PINNING_ORDER.index(region.kind), -use
+
+    absent, room = {}, capacity
+    for region in sorted(regions, key=rank):
+        kept = min(region.size, room)
+        absent[region.name], room = (region.size - kept) / max(region.size, 1), room - kept
+    return absent
+
+
+def _least_recently_used(kernels: list[Kernel], sizes: dict[str, int], capacity: int) -> Absences:
+    """Walk the pass twice, so that the second finds memory as the first left it."""
+    held: OrderedDict[str, None] = OrderedDict()
+    used = 0
+
+    def touch(region: str) -> float:
+        nonlocal used
+        if region in held:
+            held.move_to_end(region)
+            return 0.0
+        held[region], used = None, used + sizes[region]
+        while used > capacity:
+            used -= sizes[held.popitem(last=False)[0]]
+        return 1.0
+
+    walks = [tuple(touch(access.region) for access in kernel.accesses) for kernel in kernels * 2]
+    return walks[len(kernels) :]
