@@ -5,13 +5,14 @@ from pathlib import Path
 
 from workbench.core.build import load
 from workbench.core.errors import WorkbenchError, unknown
+from workbench.core.plena import is_plena_folder, load_plena
 from workbench.core.result import CompileResult
 
 
 def open_build(path: Path) -> CompileResult:
-    """The one way that commands and the TUI open a build."""
+    """The one way that commands and the TUI open a build, ours or a folder of PLENA's."""
     try:
-        return load(path)
+        return load_plena(path) if is_plena_folder(path) else load(path)
     except OSError as error:
         raise WorkbenchError(f"cannot open build {path}: {error.strerror}") from None
 

@@ -1,15 +1,17 @@
-"""One description of a table, for text, JSON, CSV and the TUI."""
+"""One description of a table, for text, JSON, CSV, Markdown and the TUI."""
 
 import csv
 import io
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 
-from workbench.app.text import cell_width, plain
+from workbench.app.text import cell_width, markdown_text, plain
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.#:])")
 
@@ -31,15 +33,16 @@ class Column:
 
     def value(self, row: Any) -> Any:
         if isinstance(row, Fold):
-            if self.key == "name":
-                return row.label
-            if self.merge is None:
-                return self.value(row.members[0])
-            known = [value for value in map(self.value, row.members) if value is not None]
-            return self.merge(known) if known else None
+            return row.name if self.key == "name" else row.merged(self)
         if self.read:
             return self.read(row)
         return row.get(self.key) if isinstance(row, dict) else getattr(row, self.key)
+
+    def values(self, rows: Sequence[Any]) -> list[Any]:
+        """`value` for each row, and much quicker for plain objects."""
+        if set(map(type, rows)) & {Fold, dict}:
+            return list(map(self.value, rows))
+        return list(map(self.read or attrgetter(self.key), rows))
 
     def text(self, row: Any) -> str:
         value = self.value(row)
@@ -63,10 +66,28 @@ class Fold:
 
     pattern: str
     members: list[Any] = field(repr=False)
+    _merged: dict[str, Any] = field(default_factory=dict, repr=False)
 
-    @property
-    def label(self) -> str:
-        return f"{self.pattern} ×{len(self.members)}"
+    @cached_property
+    def name(self) -> str:
+        return f"{self.pattern} ×{len(self.members):,}"
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(member.name for member in self.members)
+
+    def merged(self, column: Column) -> Any:
+        if column.merge is None:
+            return column.value(self.members[0])
+        if column.key not in self._merged:
+            known = [value for value in column.values(self.members) if value is not None]
+            self._merged[column.key] = column.merge(known) if known else None
+        return self._merged[column.key]
+
+
+def members(row: Any) -> list[Any]:
+    """The rows that a row of a folded table stands for."""
+    return row.members if isinstance(row, Fold) else [row]
 
 
 def folded_name(name: str) -> str:
@@ -86,8 +107,8 @@ class Table:
         """The table with the like rows of repeated layers as one `Fold`. It needs a `name`."""
         name = next(column for column in self.columns if column.key == "name")
         alike = [c for c in self.columns if c.title and c.merge is None and c is not name]
-        patterns = map(folded_name, map(name.value, self.rows))
-        keys = zip(patterns, *(map(column.value, self.rows) for column in alike), strict=True)
+        patterns = map(folded_name, name.values(self.rows))
+        keys = zip(patterns, *(column.values(self.rows) for column in alike), strict=True)
         groups: dict[tuple[Any, ...], list[Any]] = {}
         for key, row in zip(keys, self.rows, strict=True):
             groups.setdefault(key, []).append(row)
@@ -106,6 +127,16 @@ class Table:
         ]
         lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
         return "\n".join([*lines, "", plain(self.caption)] if self.caption else lines)
+
+    def markdown(self) -> str:
+        shown = [column for column in self.columns if column.title is not None]
+        lines = [
+            [column.title or "" for column in shown],
+            ["--:" if column.numeric else ":--" for column in shown],
+            *([markdown_text(column.text(row)) for column in shown] for row in self.rows),
+        ]
+        table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+        return f"{table}\n\n{markdown_text(self.caption)}".rstrip()
 
     def csv(self) -> str:
         cells = ([column.value(row) for column in self.columns] for row in self.rows)

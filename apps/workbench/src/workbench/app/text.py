@@ -1,6 +1,9 @@
 """Making any text safe to show, and measuring it in terminal cells."""
 
+import re
 from unicodedata import combining, east_asian_width
+
+_MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&~$!#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 
 
 def plain(text: str) -> str:
@@ -8,6 +11,11 @@ def plain(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def markdown_text(text: str) -> str:
+    """The text with nothing left that Markdown would format, and no @ that mentions anyone."""
+    return _MARKDOWN_SIGNS.sub(r"\\\g<0>", plain(text)).replace("@", "@&#8203;")
 
 
 def cell_width(text: str) -> int:

@@ -1,0 +1,80 @@
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from workbench.app.builds import open_build
+from workbench.app.cli.exit_code import ExitCode
+from workbench.app.cli.output import print_json, print_text, tell
+from workbench.app.cli.progress import ProgressDisplay
+from workbench.app.table import csv_text
+
+if TYPE_CHECKING:
+    from workbench.perf_counter.diff import Diff
+
+
+class DiffFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    CSV = "csv"
+    MARKDOWN = "markdown"
+
+
+def command(
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="The build to compare with.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The build to judge.")],
+    gates: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--fail-above",
+            metavar="METRIC=LIMIT",
+            help="Exit 1 if a total gets worse by more than this: hbm=2%, kv=256MiB.",
+        ),
+    ] = None,
+    top: Annotated[
+        int, typer.Option("--top", metavar="N", min=1, help="Rows in each ranked table.")
+    ] = 20,
+    output: Annotated[
+        DiffFormat, typer.Option("--format", case_sensitive=False, help="How to print the data.")
+    ] = DiffFormat.TEXT,
+) -> None:
+    """Say what changed between two builds, and why."""
+    with ProgressDisplay("Comparing the builds"):
+        from workbench.app.metrics import further_metrics
+        from workbench.app.reports.changes import diff_markdown, diff_text
+        from workbench.perf_counter.diff import compare
+
+        before, after = open_build(old), open_build(new)
+        diff = compare(
+            before,
+            after,
+            old_metrics=further_metrics(before, old),
+            new_metrics=further_metrics(after, new),
+            gates=gates or (),
+        )
+    match output:
+        case DiffFormat.TEXT:
+            print_text(diff_text(diff, top))
+        case DiffFormat.MARKDOWN:
+            print_text(diff_markdown(diff, top))
+        case DiffFormat.JSON:
+            print_json(diff)
+        case DiffFormat.CSV:
+            print_text(csv_text(("section", "name", "old", "new", "delta", "change"), _rows(diff)))
+    if not diff.passed:
+        failed = (f"{gate.metric}={gate.limit}" for gate in diff.gates if not gate.passed)
+        tell(f"gates failed: {', '.join(failed)}")
+        raise typer.Exit(ExitCode.FAILED)
+
+
+def _rows(diff: "Diff") -> Iterator[tuple[Any, ...]]:
+    for section, pairs in (("setting", diff.settings), ("verdict", diff.verdicts)):
+        yield from ((section, name, pair.old, pair.new, None, None) for name, pair in pairs.items())
+    yield from (("total", name, t.old, t.new, t.delta, None) for name, t in diff.totals.items())
+    yield from (("region", r.name, r.old, r.new, r.delta, r.change) for r in diff.regions)
+    yield from ((f"op.{op.phase}", op.name, op.old, op.new, op.delta, op.change) for op in diff.ops)
+    for gate in diff.gates:
+        total, result = diff.totals[gate.metric], "passed" if gate.passed else "failed"
+        yield "gate", f"{gate.metric}={gate.limit}", total.old, total.new, total.delta, result

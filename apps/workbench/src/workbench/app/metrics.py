@@ -1,0 +1,37 @@
+"""What is known about a build beyond its result: simulated times, accuracy and measured times."""
+
+from contextlib import suppress
+from math import isfinite
+from pathlib import Path
+
+from workbench.app.measured import measured_seconds
+from workbench.core.build import build_folder
+from workbench.core.errors import WorkbenchError
+from workbench.core.result import CompileResult
+from workbench.perf_counter.diff import Metric
+from workbench.simulator import simulate
+from workbench.simulator.accuracy import saved_accuracy
+
+
+def further_metrics(result: CompileResult, folder: Path | None) -> dict[str, Metric | str]:
+    """A build that cannot be simulated, or was never verified or timed, lacks those metrics."""
+    found: dict[str, Metric | str] = {}
+    figures: dict[str, Metric] = {}
+    with suppress(WorkbenchError):
+        run = simulate(result)
+        found["regime"] = run.regime
+        for name in ("ttft_seconds", "tpot_seconds"):
+            if seconds := getattr(run, name):
+                figures[name] = Metric(seconds, "seconds", "modelled")
+        if run.tokens_per_second:
+            figures["tokens_per_second"] = Metric(run.tokens_per_second, "count", "modelled", True)
+    if folder and (accuracy := saved_accuracy(build_folder(folder))):
+        figures["accuracy.top1"] = Metric(accuracy.top1, "number", "measured", True)
+        figures["accuracy.kl"] = Metric(accuracy.kl, "number", "measured")
+        figures["accuracy.max_error"] = Metric(accuracy.max_error, "number", "measured")
+    if folder and (measured := measured_seconds(folder)):
+        for phase in result.phases:
+            times = [measured.get((k.phase, k.name)) for k in result.phase_kernels(phase.name)]
+            if total := sum(filter(None, times)):
+                figures[f"{phase.name}.measured_seconds"] = Metric(total, "seconds", "measured")
+    return found | {name: metric for name, metric in figures.items() if isfinite(metric.value)}

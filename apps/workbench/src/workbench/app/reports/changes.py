@@ -1,0 +1,213 @@
+"""A diff as tables for people: settings first, then totals, then the largest changes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from workbench.app.table import Column, Table, members, number
+from workbench.app.text import counted, markdown_text, plain
+from workbench.core.units import show_bytes, show_count, show_seconds
+from workbench.perf_counter.diff import Diff, OpChange, RegionChange, Total
+
+Show = Callable[[float], str]
+SHOW_UNIT: dict[str, Show] = {
+    "bytes": show_bytes,
+    "seconds": show_seconds,
+    "count": show_count,
+    "number": "{:,.4g}".format,
+}
+_ALWAYS_SHOWN = "hbm"
+
+
+@dataclass(frozen=True)
+class Line:
+    """A row of a ranked table: a change, or the sum of several."""
+
+    name: str
+    old: float
+    new: float
+    why: str = ""
+
+    @property
+    def delta(self) -> float:
+        return self.new - self.old
+
+
+def signed(show: Show, value: float) -> str:
+    return f"{'+' if value > 0 else '−'}{show(abs(value))}" if value else "0"
+
+
+def percent(old: float | None, new: float | None) -> str:
+    """There is no percentage of zero: that is `added`, and its reverse `removed`."""
+    if old == new or old is None or new is None:
+        return ""
+    if not (old and new):
+        return "removed" if old else "added"
+    share = (new - old) / abs(old)
+    return signed(lambda size: f"{size:,.1%}" if size >= 0.0005 else "<0.1%", share)
+
+
+def line_columns(show: Show) -> tuple[Column, ...]:
+    return (
+        Column("name", "name"),
+        number("old", "old", show),
+        number("new", "new", show),
+        number("delta", "Δ", lambda delta: signed(show, delta)),
+        number("percent", "Δ%", str, read=lambda line: percent(line.old, line.new)),
+        Column("why", "why"),
+    )
+
+
+def region_lines(diff: Diff) -> list[tuple[Line, list[RegionChange]]]:
+    """Each line with the changes that it sums, largest first."""
+    alike = ("name", "change", "old_format", "new_format", "old_shape", "new_shape")
+    return _ranked(diff.regions, alike, _why_resized)
+
+
+def op_lines(diff: Diff, phase: str) -> list[tuple[Line, list[OpChange]]]:
+    changes = [change for change in diff.ops if change.phase == phase]
+    return _ranked(changes, ("name", "change", "old_bound", "new_bound"), _why_retimed)
+
+
+def _ranked(
+    changes: Sequence[Any], alike: Sequence[str], why: Callable[[list[Any]], str]
+) -> list[tuple[Line, list[Any]]]:
+    lines = []
+    for row in Table([Column(key, key) for key in alike], changes).folded().rows:
+        group = members(row)
+        old, new = sum(each.old for each in group), sum(each.new for each in group)
+        lines.append((Line(row.name, old, new, why(group)), group))
+    return sorted(lines, key=lambda pair: -abs(pair[0].delta))
+
+
+def causes_text(changes: Sequence[RegionChange], always_amounts: bool = True) -> str:
+    amounts = {
+        "shape": sum(change.from_shape for change in changes),
+        "format": sum(change.from_format for change in changes),
+        "padding": sum(change.from_padding for change in changes),
+    }
+    causes = [cause for cause, amount in amounts.items() if amount]
+    if len(causes) == 1 and not always_amounts:
+        return causes[0]
+    return ", ".join(f"{cause} {signed(show_bytes, amounts[cause])}" for cause in causes)
+
+
+def _why_resized(group: list[RegionChange]) -> str:
+    first = group[0]
+    if first.change in ("added", "removed"):
+        return ""
+    causes = causes_text(group, always_amounts=False)
+    if first.old_format != first.new_format:
+        return f"{causes or 'format'} ({first.old_format} → {first.new_format})"
+    return causes or ("layout" if first.change == "re-encoded" else "shape")
+
+
+def _why_retimed(group: list[OpChange]) -> str:
+    first = group[0]
+    if first.change != "changed":
+        return ""
+    sums = {name: sum(c.counter_deltas[name] for c in group) for name in first.counter_deltas}
+    moved = sum(amount for name, amount in sums.items() if name.endswith("_bytes"))
+    words = [f"traffic {signed(show_bytes, moved)}"] * bool(moved)
+    words += [f"FLOPs {signed(show_count, sums['flops'])}"] * bool(sums["flops"])
+    words += [f"now {first.new_bound}-bound"] * (first.old_bound != first.new_bound)
+    return ", ".join(words) or ("the target's rates" if first.delta else "tile padding")
+
+
+def _top(lines: list[Line], limit: int, total: Total, extra: Sequence[Line] = ()) -> list[Line]:
+    """The largest lines, and then what it takes for each column to add up to the total."""
+    shown, rest = lines[:limit], lines[limit:]
+    if rest:
+        old, new = sum(line.old for line in rest), sum(line.new for line in rest)
+        shown.append(Line(counted(len(rest), "other"), old, new))
+    shown += extra
+    whole = Line("total", total.old or 0, total.new or 0)
+    same = whole.old - sum(line.old for line in shown)
+    # Sums of seconds leave a rounding error where nothing is unchanged.
+    is_real = same > (whole.old * 1e-9 if total.unit == "seconds" else 0)
+    return [*shown, *[Line("unchanged", same, same)] * is_real, whole]
+
+
+def _show_setting(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list | tuple):
+        return " ".join(map(str, value))[:60] or "none"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _pairs_table(title: str, pairs: dict[str, Any]) -> Table:
+    columns = [Column("name", title), *(Column(key, key, _show_setting) for key in ("old", "new"))]
+    return Table(columns, [{"name": k, "old": v.old, "new": v.new} for k, v in pairs.items()])
+
+
+def _totals_table(totals: dict[str, Total]) -> Table:
+    rows = []
+    for name, total in totals.items():
+        if total.old != total.new or name == _ALWAYS_SHOWN:
+            show = SHOW_UNIT[total.unit]
+            old, new = (None if value is None else show(value) for value in (total.old, total.new))
+            delta = None if total.delta is None else signed(show, total.delta)
+            share = percent(total.old, total.new)
+            rows.append(
+                {"total": name, "old": old, "new": new, "Δ": delta, "Δ%": share, "is": total.basis}
+            )
+    return Table([Column(key, key, numeric=key not in ("total", "is")) for key in rows[0]], rows)
+
+
+def _gates_table(diff: Diff) -> Table:
+    rows = []
+    for gate in diff.gates:
+        total = diff.totals[gate.metric]
+        change = signed(SHOW_UNIT[total.unit], total.delta or 0)
+        rows.append(
+            {
+                "gate": f"{gate.metric}={gate.limit}",
+                "result": "passed" if gate.passed else "FAILED",
+                "change": f"{change} {percent(total.old, total.new)}".strip(),
+            }
+        )
+    return Table([Column(key, key) for key in ("gate", "result", "change")], rows)
+
+
+def _titled(title: str, show: Show, lines: list[Line], caption: str = "") -> Table:
+    name, *others = line_columns(show)
+    return Table([replace(name, title=title), *others], lines, caption)
+
+
+def diff_tables(diff: Diff, limit: int) -> list[Table]:
+    flipped = {name: pair for name, pair in diff.verdicts.items() if pair.old != pair.new}
+    tables = [_pairs_table("setting", diff.settings), _pairs_table("verdict", flipped)]
+    tables.append(_totals_table(diff.totals))
+    if diff.regions or diff.totals["gaps"].delta:
+        gaps = diff.totals["gaps"]
+        extra = [Line("alignment gaps", gaps.old or 0, gaps.new or 0)] * bool(gaps.delta)
+        lines = _top([line for line, _ in region_lines(diff)], limit, diff.totals["hbm"], extra)
+        lines[-1] = replace(lines[-1], why=causes_text(diff.regions))
+        tables.append(_titled("region", show_bytes, lines))
+    for phase in dict.fromkeys(change.phase for change in diff.ops):
+        ranked = [line for line, _ in op_lines(diff, phase)]
+        lines = _top(ranked, limit, diff.totals[f"{phase}.seconds"])
+        tables.append(_titled(f"{phase} kernel (modelled time)", show_seconds, lines))
+    return [table for table in (*tables, _gates_table(diff)) if table.rows]
+
+
+def headline(diff: Diff) -> str:
+    hbm = diff.totals["hbm"]
+    changed = diff.settings or diff.regions or diff.moved or diff.ops
+    if hbm.delta:
+        words = f"HBM {signed(show_bytes, hbm.delta)} ({percent(hbm.old, hbm.new)})."
+    else:
+        words = "HBM use is unchanged." if changed else "The builds do not differ."
+    words += f" {counted(len(diff.moved), 'region')} only moved." * bool(diff.moved)
+    failed = sum(not gate.passed for gate in diff.gates)
+    return words + f" {counted(failed, 'gate')} failed." * bool(failed)
+
+
+def diff_text(diff: Diff, limit: int) -> str:
+    return "\n\n".join([*(t.text() for t in diff_tables(diff, limit)), plain(headline(diff))])
+
+
+def diff_markdown(diff: Diff, limit: int) -> str:
+    tables = (table.markdown() for table in diff_tables(diff, limit))
+    return "\n\n".join([f"### {markdown_text(headline(diff))}", *tables])

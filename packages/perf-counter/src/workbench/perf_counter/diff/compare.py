@@ -1,0 +1,100 @@
+"""The whole comparison of two builds."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from workbench.core.result import CompileResult
+from workbench.perf_counter.diff.gates import Gate, check_gate
+from workbench.perf_counter.diff.metrics import Change, Metric, Total, own_metrics, paired
+from workbench.perf_counter.diff.ops import OpChange, op_changes
+from workbench.perf_counter.diff.regions import RegionChange, region_changes
+
+_TARGET_LABELS = ("name", "description", "sources", "format_version")
+
+
+class Diff(Struct, frozen=True):
+    """`settings`, `regions` and `ops` hold only what differs; `totals` and `verdicts` hold all."""
+
+    settings: dict[str, Change]
+    verdicts: dict[str, Change]
+    totals: dict[str, Total]
+    regions: list[RegionChange]
+    moved: list[str]
+    ops: list[OpChange]
+    gates: list[Gate]
+
+    @property
+    def passed(self) -> bool:
+        return all(gate.passed for gate in self.gates)
+
+
+def compare(
+    old: CompileResult,
+    new: CompileResult,
+    *,
+    old_metrics: Mapping[str, Metric | str] | None = None,
+    new_metrics: Mapping[str, Metric | str] | None = None,
+    gates: Iterable[str] = (),
+) -> Diff:
+    """Compare two builds, and check gates such as `"hbm=2%"`.
+
+    The caller may know more about each build than its result does. A `Metric` joins `totals` and
+    can be gated on; a word, such as a regime, joins `verdicts`.
+    """
+    old_figures, old_verdicts = _known(old, old_metrics or {})
+    new_figures, new_verdicts = _known(new, new_metrics or {})
+    totals = paired(old_figures, new_figures)
+    checked = [check_gate(rule, totals) for rule in gates]
+    regions, moved = region_changes(old, new)
+    verdicts = _side_by_side(old_verdicts, new_verdicts)
+    return Diff(
+        _settings(old, new), verdicts, totals, regions, moved, op_changes(old, new), checked
+    )
+
+
+def _known(
+    result: CompileResult, further: Mapping[str, Metric | str]
+) -> tuple[dict[str, Metric], dict[str, Any]]:
+    figures = {name: value for name, value in further.items() if isinstance(value, Metric)}
+    words = {name: value for name, value in further.items() if isinstance(value, str)}
+    return own_metrics(result) | figures, {"fits": result.fits, **words}
+
+
+def _settings(old: CompileResult, new: CompileResult) -> dict[str, Change]:
+    """Where a model or target kept its name and changed inside, the fields are listed too."""
+    before, after = (
+        {"model": each.model, "target": each.target.name} | msgspec.to_builtins(each.settings)
+        for each in (old, new)
+    )
+    for side, result in ((before, old), (after, new)):
+        if old.model == new.model:
+            side |= _dotted("model", _config(result))
+        if old.target.name == new.target.name:
+            fields = msgspec.to_builtins(result.target)
+            side |= _dotted("target", {k: fields[k] for k in fields if k not in _TARGET_LABELS})
+    pairs = _side_by_side(before, after)
+    return {name: change for name, change in pairs.items() if change.old != change.new}
+
+
+def _config(result: CompileResult) -> dict[str, Any]:
+    if result.source.kind == "sequence":
+        return {}
+    try:
+        return msgspec.json.decode(result.source.config, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return {}
+
+
+def _dotted(prefix: str, table: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _dotted(f"{prefix}.{key}", value)
+        else:
+            yield f"{prefix}.{key}", value
+
+
+def _side_by_side(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Change]:
+    return {name: Change(old.get(name), new.get(name)) for name in old | new}
