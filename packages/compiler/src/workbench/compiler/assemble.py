@@ -6,7 +6,7 @@ from workbench.compiler.count import Counting
 from workbench.compiler.graph import Role
 from workbench.compiler.plan import Schedule, Stored, plan_buffers, plan_regions
 from workbench.compiler.planner.verify import verify_result
-from workbench.core.errors import WorkbenchError
+from workbench.compiler.settings import OverLimit
 from workbench.core.result import CompileResult, Kind
 from workbench.core.units import show_bytes
 
@@ -44,7 +44,7 @@ def assemble(
         warnings=(*result.warnings, missing) if unpriced else result.warnings,
     )
     if result.total_bytes > MAX_TOTAL_BYTES:
-        raise WorkbenchError(
+        raise OverLimit(
             f"{result.model} would take {show_bytes(result.total_bytes)}, over the limit of "
             f"{show_bytes(MAX_TOTAL_BYTES)}; ask for a smaller batch or context"
         )

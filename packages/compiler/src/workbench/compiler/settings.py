@@ -29,6 +29,10 @@ _POSITION_SLACK = 4
 """Some position tables have a few rows more than the model has positions."""
 
 
+class OverLimit(WorkbenchError):
+    """A size is more than the model or the compiler allows, whatever the memory."""
+
+
 def requested(encode: Iterable[str] | Mapping[str, str], part: str, **others: Any) -> Settings:
     """The settings as given, checked, with formats in their canonical spelling."""
     for name, limit in LIMITS.items():
@@ -37,9 +41,7 @@ def requested(encode: Iterable[str] | Mapping[str, str], part: str, **others: An
             continue
         if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= limit:
             flag = "--" + name.replace("_", "-")
-            raise WorkbenchError(
-                f"{flag} must be a whole number from 1 to {limit:,}, not {value!r}"
-            )
+            raise OverLimit(f"{flag} must be a whole number from 1 to {limit:,}, not {value!r}")
         others[name] = int(value)
     if part not in get_args(Part):
         raise unknown("part", part, get_args(Part))
@@ -133,7 +135,7 @@ def check_positions(trace: Trace, facts: ModelFacts, context: int) -> None:
             table = trace.tensors[operand.tensor]
             rows = next((size for size in table.shape if size > 1), 0)
             if table.role in ("weight", "constant") and 0 <= rows - trained <= _POSITION_SLACK:
-                raise WorkbenchError(
+                raise OverLimit(
                     f"a context of {context:,} is more than the {trained:,} positions in the "
                     f"model's table {operand.tensor}; use --context {trained} or less"
                 )

@@ -41,6 +41,8 @@ class OpCount(Counters, frozen=True, kw_only=True):
     backward: bool = False
     matmul_flops: int = 0
     """The part of `flops` that is matrix products and convolutions."""
+    seconds: float | None = None
+    """Measured, where the count was `timed`."""
 
 
 def summed(rows: Iterable[Counters]) -> Counters:
@@ -86,6 +88,7 @@ class Counts(Struct, frozen=True):
         counters = dict.fromkeys(COUNTERS, int)
         if by == "call":
             schema = {"op": str, "module": str, "backward": bool, **counters, "matmul_flops": int}
+            schema["seconds"] = float
             rows = [tuple(getattr(row, column) for column in schema) for row in self.ops]
         elif by in ("op", "module"):
             schema, groups = {by: str, **counters}, self.by_op if by == "op" else self.by_module

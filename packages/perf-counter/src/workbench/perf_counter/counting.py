@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
+from msgspec.structs import replace
+
 from workbench.core.errors import WorkbenchError
 from workbench.perf_counter.counters import Counts
 
@@ -15,6 +17,7 @@ def count(
     /,
     *args: Any,
     fused: bool = False,
+    timed: bool = False,
     constants: object = (),
     sparsity: Mapping[Any, Any] | None = None,
     tile: tuple[int, int, int] = (1, 1, 1),
@@ -25,7 +28,8 @@ def count(
     With `fused`, the call is one kernel: each outside tensor counts once, and temporaries not at
     all. `constants` holds tensors to count as constants, besides parameters and buffers.
     `sparsity` maps a constant to a pattern of its shape that is zero where it is. `tile` is the
-    m, n and k that `hardware_flops` pads each product to.
+    m, n and k that `hardware_flops` pads each product to. With `timed`, each op has the
+    seconds that it took; call once beforehand to warm up.
     """
     if not callable(fn):
         raise WorkbenchError(f"count needs a function or module, not a {type(fn).__name__}")
@@ -39,7 +43,7 @@ def count(
 
     owner = getattr(fn, "__self__", fn)
     root = owner if isinstance(owner, torch.nn.Module) else None
-    recorder = Recorder(root, tile)
+    recorder = Recorder(root, tile, timed)
     recorder.mark_constant(tensors_in([root, constants, list(sparsity or ())]))
     for tensor, pattern in (sparsity or {}).items():
         if not isinstance(tensor, torch.Tensor):
@@ -55,7 +59,9 @@ def count(
         return Counts(tuple(recorder.ops), dict(recorder.unpriced))
     returned = recorder.returned(result)
     del result
-    return Counts((recorder.as_one_kernel(returned),), dict(recorder.unpriced))
+    seconds = sum(row.seconds or 0.0 for row in recorder.ops) if timed else None
+    kernel = replace(recorder.as_one_kernel(returned), seconds=seconds)
+    return Counts((kernel,), dict(recorder.unpriced))
 
 
 @contextmanager

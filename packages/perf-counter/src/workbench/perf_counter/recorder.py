@@ -4,6 +4,7 @@ import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from time import perf_counter
 from types import ModuleType
 from typing import Any
 
@@ -51,6 +52,12 @@ def _describe(name: str, value: object, needs_values: frozenset[str]) -> object:
     return dtype_name(value) if isinstance(value, torch.dtype) else value
 
 
+def _clock() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return perf_counter()
+
+
 def _list_name(name: str) -> str:
     return name.partition(".")[0]
 
@@ -77,8 +84,11 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
 
 
 class Recorder(Tape):
-    def __init__(self, root: torch.nn.Module | None, tile: tuple[int, int, int]) -> None:
+    def __init__(
+        self, root: torch.nn.Module | None, tile: tuple[int, int, int], timed: bool = False
+    ) -> None:
         super().__init__(root)
+        self._timed = timed
         self.ops: list[OpCount] = []
         self.unpriced: Counter[str] = Counter()
         self.sparsity = Sparsity(self.storage_id)
@@ -105,7 +115,9 @@ class Recorder(Tape):
         priced = self._pricings[op]
         if _is_composite(op) and (priced is None or op.namespace == "aten"):
             return self._decomposed(op, args, kwargs)
+        start = _clock() if self._timed else 0.0
         result = op(*args, **kwargs)
+        seconds = _clock() - start if self._timed else None
         named, outputs = named_arguments(op, args, kwargs), result_tensors(result)
         inputs = {name: each for name, each in named.items() if isinstance(each, torch.Tensor)}
         if not all(map(_is_dense, (*inputs.values(), *outputs))):
@@ -119,7 +131,7 @@ class Recorder(Tape):
             described = {n: _describe(n, each, priced.needs_values) for n, each in named.items()}
             work = _checked(op, priced.rule(described, [TensorArg.of(each) for each in outputs]))
             row = self._count(op, work, named, inputs, outputs)
-            self.ops.append(replace(row, module=module, backward=backward))
+            self.ops.append(replace(row, module=module, backward=backward, seconds=seconds))
         return result
 
     def _decomposed(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

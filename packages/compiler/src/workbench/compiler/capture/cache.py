@@ -17,7 +17,7 @@ class TapedCache(DynamicCache):  # type: ignore[misc]
     """
 
     def __init__(self, recorder: Recorder, config: Any, sizes: Sizes) -> None:
-        super().__init__(config=config)
+        super().__init__(config=config if hasattr(config, "num_hidden_layers") else None)
         self.recorder, self.sizes = recorder, sizes
         self.position = recorder.declare(POSITION, (), torch.int64, "input")
         self.length = recorder.declare(LENGTH, (), torch.int64, "input")

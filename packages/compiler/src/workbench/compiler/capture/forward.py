@@ -8,12 +8,12 @@ import torch
 
 from workbench.compiler.capture.cache import TapedCache
 from workbench.compiler.capture.fold import fold_constants
-from workbench.compiler.capture.images import default_image_size, image_arguments
+from workbench.compiler.capture.images import default_image_size, image_inputs
 from workbench.compiler.capture.model import MetaModel
 from workbench.compiler.capture.recorder import MAX_STEPS, Recorder, TooManySteps
 from workbench.compiler.capture.seams import recording
 from workbench.compiler.capture.values import stored_bytes
-from workbench.compiler.graph import COPY, MODEL_DTYPE, Captured, Sizes, Trace
+from workbench.compiler.graph import COPY, MODEL_DTYPE, POSITION, Captured, Sizes, Trace
 from workbench.compiler.passes import simplify
 from workbench.core.errors import WorkbenchError
 
@@ -28,7 +28,7 @@ class Forward:
     def __init__(self, model: MetaModel, sizes: Sizes, max_steps: int = MAX_STEPS) -> None:
         self.model, self.sizes = model, sizes
         self.recorder = Recorder(model.module, max_steps)
-        self.cache = TapedCache(self.recorder, model.config, sizes)
+        self.cache = TapedCache(self.recorder, model.text_config, sizes)
         self.outputs: list[str] = []
         for name, tensor in model.checkpoint_tensors.items():
             self.recorder.bind(tensor, name, "weight")
@@ -37,7 +37,10 @@ class Forward:
             if value is not None:
                 self.recorder.values.known[name] = value
 
-    def text(self) -> "Forward":
+    def text(self, position: int | None = None) -> "Forward":
+        """Record the text pass. Its example position is the last there is, unless given."""
+        if position is not None:
+            self.recorder.values.known[POSITION] = torch.tensor(position)
         entry, accepted = self.model.text_model, _parameters(self.model.text_model)
         batch, tokens = self.sizes.batch, self.sizes.tokens
         token_ids = self.recorder.declare("input_ids", (batch, tokens), torch.int64, "input")
@@ -57,8 +60,7 @@ class Forward:
         return self
 
     def _example_token(self) -> int:
-        special = (getattr(self.model.text_config, key, None) for key in ("pad_token_id",))
-        return 3 if 2 in special else 2
+        return 3 if getattr(self.model.text_config, "pad_token_id", None) == 2 else 2
 
     def _decoder_arguments(self, accepted: set[str]) -> dict[str, Any]:
         """The cache, the positions, and the place of the last real token."""
@@ -110,15 +112,13 @@ class Forward:
     def captured(self, fold_all: bool = False) -> Captured:
         """The trace, simplified, with the values of the constants that it still needs."""
         recorder, cache = self.recorder, self.cache
-        if recorder.values.position_reader:
-            cache.cannot_run(f"{recorder.values.position_reader} needs its position as a number")
         trace = Trace(tuple(recorder.steps), dict(recorder.tensors), tuple(self.outputs))
         trace = simplify(trace, lambda t: fold_constants(t, recorder.values, fold_all))
         constants = {}
         for name in trace.with_role("constant"):
             value = recorder.values.known.get(name)
             if value is None:
-                cache.cannot_run(f"the constant {name} is too large to compute")
+                cache.cannot_run(f"the constant {name} has no value that capture can work out")
             else:
                 constants[name] = stored_bytes(value)
         trace = Trace(trace.steps, trace.tensors, trace.outputs, cache.unrunnable)
@@ -132,9 +132,8 @@ def record_vision(
     native = model.facts().image_size
     size = image_size or native or default_image_size(model.vision_config)
     accepted = _parameters(model.image_encoder)
-    shapes, arguments = image_arguments(model.vision_config, accepted, sizes.batch, size, native)
     failures = []
-    for shape in shapes:
+    for shape, arguments in image_inputs(model.vision_config, accepted, sizes.batch, size, native):
         try:
             return Forward(model, sizes, max_steps)._vision(shape, arguments)
         except TooManySteps:

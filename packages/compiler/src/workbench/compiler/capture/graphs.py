@@ -41,7 +41,7 @@ def cache_folder() -> Path:
 
 
 @cache
-def _code_version() -> str:
+def code_version() -> str:
     """Changes with the libraries that a trace comes from, and with our own code."""
     files = []
     for package in ("workbench.compiler", "workbench.manifest", "workbench.core"):
@@ -98,7 +98,7 @@ class Graphs:
         return _Symbolic(found[0], replace(found[1], trace=Trace((), {}, ())))
 
     def _cached(self, what: str, kind: type[T], make: Callable[[], T]) -> T:
-        key = hashlib.sha256(repr((what, self._model, _code_version())).encode())
+        key = hashlib.sha256(repr((what, self._model, code_version())).encode())
         path = cache_folder() / "graphs" / key.hexdigest()[:32]
         with suppress(OSError, msgspec.DecodeError):
             entry = path.read_bytes()

@@ -25,10 +25,10 @@ def default_image_size(config: Any) -> int:
     return FALLBACK_PATCHES * patch if patch > 1 else 224
 
 
-def image_arguments(
+def image_inputs(
     config: Any, accepted: Collection[str], images: int, size: int, native: int | None
-) -> tuple[list[tuple[int, ...]], dict[str, Any]]:
-    """The shapes to try for `pixel_values`, and the other arguments, for square images."""
+) -> list[tuple[tuple[int, ...], dict[str, Any]]]:
+    """The calls to try for square images: a shape for `pixel_values`, and the other arguments."""
     patch, channels = _patch_size(config), getattr(config, "num_channels", 3)
     side, per_patch = size // patch, channels * patch * patch
     if size < patch:
@@ -36,24 +36,25 @@ def image_arguments(
     patched = {"image_grid_thw", "grid_thw", "image_position_ids", "spatial_shapes"} & {*accepted}
     if patched and size % (patch * _pooling(config)):
         raise WorkbenchError(f"--image-size must be a multiple of {patch * _pooling(config)}")
+    given: dict[str, Any]
     if name := next(iter(patched & {"image_grid_thw", "grid_thw"}), None):
-        frames = getattr(config, "temporal_patch_size", 1)
-        patches = images * side * side
-        shapes = [(patches, per_patch * frames), (patches, channels, patch, patch)]
-        return shapes, {name: torch.tensor([[1, side, side]] * images)}
+        frames, patches = getattr(config, "temporal_patch_size", 1), images * side * side
+        given = {name: torch.tensor([[1, side, side]] * images)}
+        return [((patches, per_patch * frames), given), ((patches, channels, patch, patch), given)]
     if "image_position_ids" in patched:
         grid = torch.cartesian_prod(torch.arange(side), torch.arange(side)).flip(1)
-        return [(images, side * side, per_patch)], {"image_position_ids": grid.repeat(images, 1, 1)}
+        given = {"image_position_ids": grid.repeat(images, 1, 1)}
+        return [((images, side * side, per_patch), given)]
     if "spatial_shapes" in patched:
-        return [(images, side * side, per_patch)], {
+        given = {
             "spatial_shapes": torch.tensor([[side, side]] * images),
             "pixel_attention_mask": torch.ones(images, side * side, dtype=torch.int64),
         }
-    arguments: dict[str, Any] = {}
+        return [((images, side * side, per_patch), given)]
+    resizes = "interpolate_pos_encoding" in accepted and native not in (None, size)
+    choices: list[dict[str, Any]] = [{"interpolate_pos_encoding": True} if resizes else {}]
     if "image_sizes" in accepted:
-        arguments["image_sizes"] = torch.tensor([[size, size]] * images)
-    if "interpolate_pos_encoding" in accepted and native not in (None, size):
-        arguments["interpolate_pos_encoding"] = True
+        choices.append(choices[0] | {"image_sizes": torch.tensor([[size, size]] * images)})
     # Some models take each image as a list of tiles: the whole of it, then perhaps its parts.
-    tiled = [(images, tiles, channels, size, size) for tiles in (1, 2)]
-    return [(images, channels, size, size), *tiled], arguments
+    tilings: tuple[tuple[int, ...], ...] = ((), (1,), (2,))
+    return [((images, *tiles, channels, size, size), c) for c in choices for tiles in tilings]

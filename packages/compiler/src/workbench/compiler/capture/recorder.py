@@ -30,6 +30,11 @@ _FILLS = {"zeros": 0, "zero": 0, "empty": 0, "empty_strided": 0, "ones": 1, "ful
 _COPIES = {"clone": "self", "_to_copy": "self", "lift_fresh_copy": "self", "copy": "src"}
 _SHAPED_BY_VALUES = {aten.nonzero, aten._unique2, aten.unique_consecutive, aten.bincount}
 _READS_VALUES = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_nonzero}
+_RETYPING_VIEWS = {
+    aten.view_as_complex.default: aten.view_as_complex_copy.default,
+    aten.view_as_real.default: aten.view_as_real_copy.default,
+}
+"""A tensor of the graph has one dtype, so these become steps."""
 _Metadata = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 
@@ -86,10 +91,10 @@ class Recorder(Tape):
         if not tensor.is_meta:
             tensor = self.constant(tensor)
         name = self._bound.get(self.storage_id(tensor))
-        if name is None:
-            raise WorkbenchError(
-                f"{self.module_path or 'the model'} uses a tensor that is no parameter or buffer"
-            )
+        if name is None:  # Made on meta by the model's constructor, and so without values.
+            name = self._bound[self.storage_id(tensor)] = f"constant.{len(self.tensors)}"
+            size = tensor.untyped_storage().nbytes() // tensor.element_size()
+            self.tensors[name] = Tensor((size,), dtype_name(tensor.dtype), "constant")
         if dtype_name(tensor.dtype) != self.tensors[name].dtype:
             raise WorkbenchError(f"{self.module_path} views a tensor's bytes as another dtype")
         return Operand(name, view_of(tensor))
@@ -131,7 +136,11 @@ class Recorder(Tape):
         self._append(op, operands, given, outputs)
 
     def on_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self._paused or op.is_view:
+        if self._paused:
+            return op(*args, **kwargs)
+        if op in _RETYPING_VIEWS and args[0].is_meta:
+            op = _RETYPING_VIEWS[op]
+        elif op.is_view:
             return op(*args, **kwargs)
         named = named_arguments(op, args, kwargs)
         tensors = [value for value in named.values() if isinstance(value, torch.Tensor)]

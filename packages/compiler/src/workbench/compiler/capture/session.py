@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from workbench.compiler.capture.symbolic import Template, generalise, probes
 from workbench.compiler.graph import Captured, ModelFacts, Sizes
 from workbench.core.errors import WorkbenchError
@@ -76,4 +78,18 @@ class Session:
             forward = Forward(self._model, sizes, **limit).text()
         was_read = forward.recorder.values.was_read
         captured = forward.captured(fold_all=kind == "vision" and was_read)
+        reader = forward.recorder.values.position_reader
+        if reader and not limit and not self._holds_at_any_position(captured, sizes):
+            reason = captured.trace.unrunnable or f"{reader} needs its position as a number"
+            captured = replace(captured, trace=replace(captured.trace, unrunnable=reason))
         return captured, len(forward.recorder.steps), was_read
+
+    def _holds_at_any_position(self, captured: Captured, sizes: Sizes) -> bool:
+        """A number taken from the position often feeds only a mask that is never used."""
+        from workbench.compiler.capture.forward import Forward
+
+        elsewhere = 0 if sizes.context > sizes.tokens else 1
+        try:
+            return Forward(self._model, sizes).text(elsewhere).captured() == captured
+        except Exception:
+            return False

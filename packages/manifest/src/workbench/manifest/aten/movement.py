@@ -41,7 +41,7 @@ COPIES = {
         reflection_pad3d repeat repeat_interleave replication_pad1d replication_pad2d
         replication_pad3d roll rot90 select_backward slice_backward split_with_sizes_copy
         squeeze_copy stack t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy
-        view_copy""",
+        view_as_complex_copy view_as_real_copy view_copy""",
         lambda op: Work(0),
     ),
     **each(

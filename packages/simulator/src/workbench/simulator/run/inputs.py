@@ -1,5 +1,6 @@
 """Inputs from users' files: arrays as `.npy`, and pictures."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,25 @@ from numpy.typing import NDArray
 from workbench.core.errors import WorkbenchError
 from workbench.simulator.run.machine import Machine
 from workbench.simulator.run.text import model_json
+
+
+def read_inputs(machine: Machine, named: Iterable[str], picture: Path | None) -> dict[str, Any]:
+    """The arrays of `--input NAME=FILE` and `--image`."""
+    arrays: dict[str, Any] = {"pixel_values": read_picture(picture, machine)} if picture else {}
+    for item in named:
+        name, _, file = item.partition("=")
+        if not (name and file) or name in arrays:
+            raise WorkbenchError(f"--input {item!r} must be NAME=FILE.npy, each name once")
+        arrays[name] = read_array(Path(file))
+    return arrays
+
+
+def prompt_tokens(array: NDArray[Any]) -> list[int]:
+    if array.dtype.kind not in "iu" or array.size != (array.shape or (1,))[-1]:
+        raise WorkbenchError(
+            f"input_ids is {array.dtype} {list(array.shape)}; give one row of integers"
+        )
+    return list(map(int, array.reshape(-1)))
 
 
 def read_array(path: Path) -> NDArray[Any]:

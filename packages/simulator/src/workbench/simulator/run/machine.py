@@ -1,5 +1,6 @@
 """The executor: a build's kernels, in order, against a private mapping of its image."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from os import PathLike
@@ -82,7 +83,7 @@ class Machine:
             raise unknown("input", name, described.inputs)
         given = {name: _checked(name, inputs.get(name), slots[name]) for name in described.inputs}
         self.observer.begin(phase, given)
-        with torch.inference_mode():
+        with torch.inference_mode(), warnings.catch_warnings(action="ignore"):
             for name, values in given.items():
                 slots[name].write(values, TensorView.dense(slots[name].shape))
             for run in kernels:

@@ -12,6 +12,7 @@ from msgspec import Struct
 from workbench.core.build import member
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import read_text
+from workbench.core.result import CompileResult
 from workbench.simulator.run.machine import Machine
 
 MAX_MODEL_FILE_BYTES = 256 << 20
@@ -22,6 +23,8 @@ class Generation(Struct, frozen=True):
 
     tokens: tuple[int, ...]
     text: str
+    is_cache_full: bool = False
+    """Whether it ends here for want of room."""
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -50,6 +53,24 @@ def tokens_of(prompt: str | Sequence[int], tokenizer: Any) -> list[int]:
             "give token ids with --input input_ids=FILE.npy"
         )
     return list(tokenizer.encode(prompt.encode(errors="replace").decode()).ids)
+
+
+def encoder_tokens(machine: Machine, text: str | Sequence[int]) -> list[list[int]]:
+    """An encoder sees every token from every other, so padding would change its answer."""
+    tokens = tokens_of(text, load_tokenizer(machine.folder))
+    if len(tokens) != (wanted := machine.phase("prefill").tokens):
+        raise WorkbenchError(
+            f"the text has {len(tokens)} tokens and this encoder was compiled for {wanted}; "
+            f"compile it with --context {len(tokens)}"
+        )
+    return [tokens] * machine.result.settings.batch
+
+
+def model_labels(result: CompileResult) -> dict[str, str]:
+    """A classifier's labels, by the digits of their index."""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        return dict(json.loads(result.source.config)["id2label"])
+    return {}
 
 
 def model_json(folder: Path, name: str) -> dict[str, Any]:
@@ -107,8 +128,11 @@ def generate(
     logits, made = prefill(machine, prompted), []
     for position in range(len(prompted), len(prompted) + new_tokens):
         made.append(int(logits.argmax()))
-        yield Generation(tuple(made), tokenizer.decode(made) if tokenizer else "")
-        has_ended = made[-1] in (ends if isinstance(ends, list) else [ends])
-        if has_ended or len(made) == new_tokens or position == machine.result.settings.context:
+        is_done = (
+            made[-1] in (ends if isinstance(ends, list) else [ends]) or len(made) == new_tokens
+        )
+        is_full = not is_done and position == machine.result.settings.context
+        yield Generation(tuple(made), tokenizer.decode(made) if tokenizer else "", is_full)
+        if is_done or is_full:
             return
         logits = feed(machine, "decode", made[-1:], position)

@@ -6,6 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from workbench.core.program import Step
 from workbench.core.result import CompileResult
 from workbench.simulator.accuracy import ACCURACY_FILE, Accuracy, LayerError
 from workbench.simulator.run.machine import Machine, Observer
-from workbench.simulator.run.text import feed, load_tokenizer, prefill, tokens_of
+from workbench.simulator.run.text import encoder_tokens, feed, load_tokenizer, prefill, tokens_of
 
 SAMPLE_TEXT = (
     "The harbour town wakes early. Before the sun is up, the fishing boats have already left, and "
@@ -32,20 +34,26 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 class _LayerOutputs(Observer):
-    """Keeps what each layer's last step computes, pass after pass."""
+    """Keeps what the layers hand on: each value that a step outside its layer takes."""
 
     def __init__(self, result: CompileResult, phase: str, layers: Sequence[str]) -> None:
-        self.outputs: dict[str, list[torch.Tensor]] = defaultdict(list)
-        known, last = set(layers), {}
-        for step in (step for kernel in result.phase_kernels(phase) for step in kernel.steps):
-            parts = step.module.split(".")
-            for layer in known.intersection(".".join(parts[: n + 1]) for n in range(len(parts))):
-                last[layer] = step
-        self._layer_of = {id(step): layer for layer, step in last.items()}
+        self.outputs: dict[str, dict[str, list[torch.Tensor]]] = defaultdict(dict)
+        known = set(layers)
+
+        def layer_of(step: Step) -> str | None:
+            paths = accumulate(step.module.split("."), lambda path, part: f"{path}.{part}")
+            return next((path for path in paths if path in known), None)
+
+        steps = [step for kernel in result.phase_kernels(phase) for step in kernel.steps]
+        made = {step.outputs[0].tensor: layer_of(step) for step in steps if step.outputs}
+        taken = {(o.tensor, layer_of(step)) for step in steps for o in step.inputs.values()}
+        taken |= {(name, None) for each in result.phases for name in each.outputs}
+        self._handed_on = {n: home for n, to in taken if (home := made.get(n)) and home != to}
 
     def step(self, step: Step, results: tuple[torch.Tensor, ...]) -> None:
-        if (layer := self._layer_of.get(id(step))) and results:
-            self.outputs[layer].append(results[0].clone())
+        name = step.outputs[0].tensor if step.outputs else ""
+        if layer := self._handed_on.get(name):
+            self.outputs[layer].setdefault(name, []).append(results[0].clone())
 
 
 def load_reference(result: CompileResult, model: str | None) -> Any:
@@ -98,16 +106,9 @@ def verify(
     reference = load_reference(result, model)
     phases = [phase.name for phase in result.phases]
     phase = "decode" if "decode" in phases and pixels is None else phases[0]
-    lists = (n for n, m in reference.named_modules() if isinstance(m, torch.nn.ModuleList))
-    layers = [f"{n}.{at}" for n in lists for at in range(len(reference.get_submodule(n)))]
-    previous, machine.observer = machine.observer, _LayerOutputs(result, phase, layers)
-    ours, theirs = machine.observer.outputs, {}  # type: ignore[var-annotated]
-    for layer in layers:
-        reference.get_submodule(layer).register_forward_hook(
-            lambda _, __, output, layer=layer: theirs.update(
-                {layer: output[0] if isinstance(output, tuple | list) else output}
-            )
-        )
+    theirs: dict[str, torch.Tensor] = {}
+    observer = _LayerOutputs(result, phase, _watch_layers(reference, theirs))
+    previous, machine.observer, ours = machine.observer, observer, observer.outputs
     try:
         if phase == "vision":
             found, expected = _see(machine, reference, pixels)
@@ -121,12 +122,34 @@ def verify(
             f"the build gives {list(found.shape)} and the model {list(expected.shape)}; "
             "give the model that it was compiled from with --model"
         )
-    batch = result.settings.batch if phase == "decode" else 1
+    batch = 1
+    if phase == "decode":  # Its passes can be joined only where the sequence axis leads.
+        batch, theirs = result.settings.batch, {n: t for n, t in theirs.items() if len(t) == 1}
     errors = [_layer_error(n, ours[n], theirs[n], batch) for n in theirs if n in ours]
     accuracy = _accuracy(found, expected, tuple(filter(None, errors)))
     with suppress(WorkbenchError):
         write_finding(machine.folder, ACCURACY_FILE, accuracy)
     return accuracy
+
+
+def _watch_layers(reference: Any, outputs: dict[str, torch.Tensor]) -> list[str]:
+    """Have each layer, a block in a list of them, leave its output in `outputs`."""
+
+    def keep(name: str, module: object, inputs: object, output: Any) -> None:
+        first = output[0] if isinstance(output, tuple | list) else output
+        if isinstance(first, torch.Tensor):
+            outputs[name] = first.clone()
+
+    layers = {
+        f"{path}.{index}": layer
+        for path, module in reference.named_modules()
+        if isinstance(module, torch.nn.ModuleList)
+        for index, layer in module.named_children()
+        if any(True for _ in layer.children())
+    }
+    for name, layer in layers.items():
+        layer.register_forward_hook(partial(keep, name))
+    return list(layers)
 
 
 def _tokens(
@@ -141,16 +164,6 @@ def _tokens(
         vocabulary = reference.get_input_embeddings().num_embeddings
         count = min(_SAMPLE_TOKENS, context) if phase == "decode" else context
         tokens = np.random.default_rng(0).integers(vocabulary, size=count).tolist()
-    return tokens if phase == "decode" else whole_text(machine, tokens)
-
-
-def whole_text(machine: Machine, tokens: list[int]) -> list[int]:
-    """An encoder sees every token from every other, so padding would change its answer."""
-    if len(tokens) != (wanted := machine.phase("prefill").tokens):
-        raise WorkbenchError(
-            f"the text has {len(tokens)} tokens and this encoder was compiled for {wanted}; "
-            f"compile it with --context {len(tokens)}"
-        )
     return tokens
 
 
@@ -163,7 +176,7 @@ def _read(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Prefill gives the last row. Decode, fed the true tokens one by one, gives the others."""
     if phase == "prefill":
-        batch = torch.tensor([tokens] * machine.result.settings.batch)
+        batch = torch.tensor(encoder_tokens(machine, tokens))
         return _first_output(machine, phase, {"input_ids": batch}, reference)
     last, rows = prefill(machine, tokens), []
     machine.reset()
@@ -204,12 +217,18 @@ def _first_output(
     return found.flatten(0, -2), expected.flatten(0, -2)
 
 
-def _layer_error(name: str, ours: list[torch.Tensor], theirs: Any, batch: int) -> LayerError | None:
-    found = torch.cat([each.reshape(batch, -1)[0] for each in ours])
-    if not isinstance(theirs, torch.Tensor) or found.numel() != theirs.numel():
-        return None
-    error = (found - theirs.reshape(-1)).norm() / theirs.norm().clamp_min(1e-30)
-    return LayerError(name, _finite(error))
+def _layer_error(
+    name: str, ours: dict[str, list[torch.Tensor]], theirs: torch.Tensor, batch: int
+) -> LayerError | None:
+    """A layer may hand on keys or state too: its output is the value nearest the true one."""
+    candidates = (torch.cat([each.reshape(batch, -1)[0] for each in v]) for v in ours.values())
+    expected = theirs.reshape(-1)
+    errors = [
+        _finite((found - expected).norm() / expected.norm().clamp_min(1e-30))
+        for found in candidates
+        if found.shape == expected.shape
+    ]
+    return LayerError(name, min(errors)) if errors else None
 
 
 def _accuracy(

@@ -1,0 +1,108 @@
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from workbench.app.cli import options
+from workbench.app.cli.exit_code import ExitCode
+from workbench.app.cli.output import OutputFormat, fields_text, print_record, warn
+from workbench.app.cli.progress import ProgressDisplay
+from workbench.core.errors import WorkbenchError
+from workbench.core.result import CompileResult
+from workbench.core.targets import load_target
+from workbench.core.units import parse_bytes, show_bytes
+
+
+def command(
+    model: options.Model,
+    target: options.Target = options.DEFAULT_TARGET,
+    batch: Annotated[
+        int | None, Option(metavar="N", help="Find the largest context for this batch (default 1).")
+    ] = None,
+    context: Annotated[
+        int | None, Option(metavar="N", help="Find the largest batch for this context.")
+    ] = None,
+    reserve: Annotated[
+        str, Option(metavar="SIZE", help="Memory kept for the runtime, as in 2GiB.")
+    ] = "0",
+    prefill: options.Prefill = None,
+    layers: options.Layers = None,
+    part: options.Part = "all",
+    images: options.Images = None,
+    image_size: options.ImageSize = None,
+    page_size: options.PageSize = None,
+    weight_format: options.WeightFormat = None,
+    kv_format: options.KvFormat = None,
+    activation_format: options.ActivationFormat = None,
+    encode: options.Encode = None,
+    output: options.Output = OutputFormat.TEXT,
+) -> None:
+    """Find the largest context for a batch, or batch for a context. Exits 1 if nothing fits."""
+    if batch is not None and context is not None:
+        raise WorkbenchError("give --batch or --context, not both: 'fit' finds the other")
+    device, reserved = load_target(target), parse_bytes(reserve)
+    fixed: dict[str, Any] = {
+        "target": device,
+        "batch": 1 if batch is None else batch,
+        "context": context,
+        "layers": layers,
+        "part": part,
+        "images": images,
+        "image_size": image_size,
+        "page_size": page_size,
+        "weight_format": weight_format,
+        "kv_format": kv_format,
+        "activation_format": activation_format,
+        "encode": encode or (),
+    }
+    with ProgressDisplay("Loading the compiler") as progress:
+        from workbench.app.fit import largest_fit
+        from workbench.compiler import compile_model
+
+        first = compile_model(model, prefill=prefill, progress=progress, **fixed)
+        searched = "context" if context is None and first.settings.context else "batch"
+
+        def compiled(size: int) -> CompileResult:
+            progress(f"Trying a {searched} of {size:,}")
+            chunk = min(prefill, size) if prefill and searched == "context" else prefill
+            return compile_model(first, prefill=chunk, **fixed | {searched: size})
+
+        room = device.memory.capacity - reserved
+        fit = largest_fit(lambda size: compiled(size).total_bytes, room)
+        warnings = compiled(fit.size).warnings if fit.size else ()
+    record = {
+        "model": first.model,
+        "target": device.name,
+        "searched": searched,
+        "fits": bool(fit.size),
+        **{"batch": first.settings.batch, "context": first.settings.context, searched: fit.size},
+        "bytes": fit.bytes,
+        "next_bytes": fit.next_bytes,
+        "limit": fit.limit,
+        "capacity_bytes": device.memory.capacity,
+        "reserve_bytes": reserved,
+    }
+    print_record(record, _text(record, room), output)
+    warn(warnings)
+    if not fit.size:
+        raise typer.Exit(ExitCode.FAILED)
+
+
+def _text(record: dict[str, Any], room: int) -> str:
+    searched, where = record["searched"], f"{record['model']} on {record['target']}"
+    other = "batch" if searched == "context" else "context"
+    where += f" with a {other} of {record[other]:,}" if record[other] else ""
+    size, next_bytes = record[searched], record["next_bytes"]
+    if not size:
+        return (
+            f"Nothing fits: {where} takes {show_bytes(next_bytes)} at a {searched} of 1, and "
+            f"there is room for {show_bytes(max(room, 0))}. Try a smaller --weight-format."
+        )
+    after = record["limit"] or f"{next_bytes:,} bytes, {show_bytes(next_bytes - room)} too many"
+    proof = [
+        ("room", f"{room:,} bytes ({show_bytes(room)})"),
+        (f"{searched} {size:,}", f"{record['bytes']:,} bytes, which fits"),
+        (f"{searched} {size + 1:,}", after),
+    ]
+    headline = f"The largest {searched} for {where} is {size:,}."
+    return f"{headline}\n\n{fields_text(proof)}\n\nSizes are exact, from compiling both."

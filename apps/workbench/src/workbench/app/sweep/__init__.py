@@ -1,0 +1,1 @@
+"""Sweeps: one model, compiled at every point of a grid."""

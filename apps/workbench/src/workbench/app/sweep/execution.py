@@ -1,0 +1,108 @@
+"""Runs a sweep's points on an executor, and keeps a journal so that it can resume."""
+
+import hashlib
+import json
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from workbench.app.sweep.grid import Point, Row, evaluate
+from workbench.compiler.capture.graphs import cache_folder, code_version
+from workbench.core.errors import WorkbenchError
+from workbench.core.result import CompileResult
+from workbench.core.target import Target
+
+_POINTS_PER_TASK = 8
+_CONNECT_SECONDS = 10
+
+
+class Job(msgspec.Struct, frozen=True):
+    """All that a worker needs besides its points."""
+
+    model: CompileResult
+    targets: dict[str, Target]
+    phase: str | None
+
+
+def _evaluate_all(job: bytes, numbered: list[tuple[int, Point]]) -> list[tuple[int, Row]]:
+    each = msgspec.json.decode(job, type=Job)
+    return [
+        (n, evaluate(each.model, each.targets[p["target"]], each.phase, p)) for n, p in numbered
+    ]
+
+
+def _leave_interrupts_to_the_parent() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+@contextmanager
+def executor(scheduler: str | None, jobs: int | None) -> Iterator[Executor]:
+    """A pool of processes, or the Dask cluster at an address."""
+    if scheduler is None:
+        workers = jobs or os.cpu_count()
+        context = multiprocessing.get_context("spawn")
+        pool = ProcessPoolExecutor(workers, context, _leave_interrupts_to_the_parent)
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return
+    try:
+        from distributed import Client
+    except ModuleNotFoundError:
+        raise WorkbenchError("--scheduler needs Dask; install Workbench's extra 'dask'") from None
+    try:
+        client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise WorkbenchError(
+            f"cannot reach a Dask scheduler at {scheduler!r} ({error}); start one with "
+            "'dask scheduler', or leave out --scheduler"
+        ) from None
+    with client:
+        yield client.get_executor(pure=False)
+
+
+def run_sweep(
+    job: Job, points: Sequence[Point], pool: Executor, progress: Callable[[str, float], None]
+) -> list[Row]:
+    """One row for each point, in order. Points that an interrupted run finished are not redone."""
+    slim = replace(job.model, regions=(), phases=(), buffers=(), kernels=(), constants={})
+    encoded = msgspec.json.encode(replace(job, model=slim))
+    digest = hashlib.sha256(encoded + f"{points}{code_version()}".encode()).hexdigest()
+    journal = cache_folder() / "sweeps" / f"{digest[:32]}.jsonl"
+    rows = _read_journal(journal)
+    what = f"Sweeping {len(points):,} points" + (f", {len(rows):,} resumed" if rows else "")
+    waiting = [(number, point) for number, point in enumerate(points) if number not in rows]
+    tasks = (waiting[at : at + _POINTS_PER_TASK] for at in range(0, len(waiting), _POINTS_PER_TASK))
+    progress(what, len(rows) / len(points))
+    try:
+        for future in as_completed([pool.submit(_evaluate_all, encoded, task) for task in tasks]):
+            done = future.result()
+            rows.update(done)
+            progress(what, len(rows) / len(points))
+            with suppress(OSError):  # Without a journal the sweep still runs.
+                journal.parent.mkdir(parents=True, exist_ok=True)
+                with journal.open("a", encoding="utf-8") as file:
+                    file.write(f"\n{json.dumps(done)}")
+    except BrokenExecutor:
+        raise WorkbenchError("a worker died; run the same command again to resume") from None
+    with suppress(OSError):
+        journal.unlink()
+    return [rows[number] for number in range(len(points))]
+
+
+def _read_journal(path: Path) -> dict[int, Row]:
+    """A line that an interrupt cut short is passed over."""
+    rows: dict[int, Row] = {}
+    with suppress(OSError):
+        for line in path.read_bytes().splitlines():
+            with suppress(msgspec.DecodeError):
+                rows.update(msgspec.json.decode(line, type=list[tuple[int, Row]]))
+    return rows
