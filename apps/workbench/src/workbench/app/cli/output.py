@@ -52,10 +52,10 @@ def print_json(data: Any) -> None:
     print_text(msgspec.json.format(msgspec.json.encode(data)).decode())
 
 
-def print_text(text: str) -> None:
+def print_text(text: str, end: str = "\n") -> None:
     """A reader that has gone, as `head` does, is no error: the command keeps its exit code."""
     try:
-        print(text, flush=True)
+        print(text, end=end, flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if not isinstance(error, BrokenPipeError):
