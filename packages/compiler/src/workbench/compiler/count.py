@@ -1,26 +1,27 @@
 """Counts each kernel: the manifest's work for its steps, priced in the forms that were chosen."""
 
 from collections import Counter
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import lcm, prod
 from typing import Any
 
 from msgspec import Struct
+from msgspec.json import encode
 
-from workbench.compiler.graph import POSITION
+from workbench.compiler.graph import POSITION, Tensor
 from workbench.compiler.passes.fuse import Shape, shape_of
 from workbench.compiler.passes.names import UniqueNames, short_op
 from workbench.compiler.plan import Schedule
 from workbench.core.dtypes import FLOAT_DTYPES, element_size_bytes
-from workbench.core.layout import extent
-from workbench.core.program import Access, Buffer, CacheUse, Kernel, Operand, Step
+from workbench.core.layout import WeightForm, extent
+from workbench.core.program import Access, Buffer, CacheUse, Kernel, MatMul, Step
 from workbench.core.target import Target
 from workbench.core.views import TensorView, distinct_elements
 from workbench.manifest import TensorArg, Work, find_entry
 from workbench.manifest.aten import aten_rule
 
-_Touch = tuple[Operand, int | None]
-"""An operand, and how many of its elements are touched if not all."""
+_Touch = tuple[TensorView, str | None, int | None]
+"""An operand's view and dtype, and how many of its elements are touched if not all."""
 _ATTENTION = ("attention", "latent_attention")
 
 
@@ -63,17 +64,24 @@ class Counting:
             else:
                 other += access.read_bytes
         written = sum(access.written_bytes for access in accesses)
-        flops, tile = sum(each.work.flops for each in priced), self._tile(main)
-        dtype = self._rate_dtype(main)
+        matrix = self._matrix(main)
+        tile = self._weight_tile if matrix else self._target.compute.tile
+        flops = hardware_flops = 0
+        matmuls: tuple[MatMul, ...] = ()
+        for work in (each.work for each in priced):
+            flops += work.flops
+            hardware_flops += work.hardware_flops(tile) if work.matmuls else work.flops
+            matmuls += work.matmuls
+        dtype = self._rate_dtype(main, matrix)
         moved = constant + other + written
         seconds, bound = self._target.roofline(flops, moved, dtype)
         return Kernel(
             name=name,
             device=0,
-            op=main.op if "." not in main.op else short_op(main.op),
+            op=short_op(main.op),
             phase=self._schedule.name,
             flops=flops,
-            hardware_flops=sum(each.work.hardware_flops(tile) for each in priced),
+            hardware_flops=hardware_flops,
             in_const_bytes=constant,
             in_bytes=other,
             out_bytes=written,
@@ -82,7 +90,7 @@ class Counting:
             bound=bound,
             dtype=dtype,
             accesses=accesses,
-            matmuls=tuple(matmul for each in priced for matmul in each.work.matmuls),
+            matmuls=matmuls,
             cache=self._cache_use(main),
             steps=tuple(group),
             temporaries=temporaries,
@@ -95,7 +103,7 @@ class Counting:
             (key, o.view.shape, o.dtype or tensors[o.tensor].dtype, values.get(o.tensor))
             for key, o in step.inputs.items()
         ]
-        key = repr((step.op, described, step.attrs, [o.view.shape for o in step.outputs]))
+        key = encode((step.op, described, step.attrs, [o.view.shape for o in step.outputs]))
         if key not in self._priced:
             args = step.attrs | {name: TensorArg(*rest) for name, *rest in described}  # type: ignore[arg-type]
             self._priced[key] = self._ask_manifest(step, args)
@@ -120,62 +128,48 @@ class Counting:
         writes: dict[str, list[_Touch]] = {}
         made, temporaries = set(), {}
         for step, each in zip(group, priced, strict=True):
-            for key, operand in step.inputs.items():
-                if operand.tensor not in made:
-                    touch = (operand, each.work.reads.get(key))
-                    reads.setdefault(operand.tensor, []).append(touch)
+            for key, o in step.inputs.items():
+                if o.tensor not in made:
+                    reads.setdefault(o.tensor, []).append(
+                        (o.view, o.dtype, each.work.reads.get(key))
+                    )
                 if key in each.written:
-                    touch = (operand, each.work.writes.get(key))
-                    writes.setdefault(operand.tensor, []).append(touch)
-            for key, output in zip(each.outputs, step.outputs, strict=False):
-                made.add(output.tensor)
-                if output.tensor in self._arenas:
-                    touch = (output, each.work.writes.get(key))
-                    writes.setdefault(output.tensor, []).append(touch)
+                    writes.setdefault(o.tensor, []).append(
+                        (o.view, o.dtype, each.work.writes.get(key))
+                    )
+            for key, o in zip(each.outputs, step.outputs, strict=False):
+                made.add(o.tensor)
+                if o.tensor in self._arenas:
+                    writes.setdefault(o.tensor, []).append(
+                        (o.view, o.dtype, each.work.writes.get(key))
+                    )
                 else:
-                    temporaries[output.tensor] = self._tensors[output.tensor].dtype
-        accesses = tuple(
-            Access(
-                name,
-                self._arenas.get(name, name),
-                self._bytes(name, reads.get(name)),
-                self._bytes(name, writes.get(name)),
-            )
-            for name in reads | writes
-        )
-        return accesses, temporaries
-
-    def _bytes(self, name: str, touches: list[_Touch] | None) -> int:
-        """The distinct bytes touched: the same share of the stored form as of the elements."""
-        if not touches:
-            return 0
-        tensor = self._tensors[name]
-        parts, total = [(operand.view, part) for operand, part in touches], prod(tensor.shape)
-        if any(operand.dtype for operand, _ in touches):
-            parts = [_in_bytes(touch, tensor.dtype) for touch in touches]
-            total *= element_size_bytes(tensor.dtype)
-        touched = _distinct(*(view for view, part in parts if part is None))
-        touched += sum(min(part, _distinct(view)) for view, part in parts if part is not None)
-        size = extent(tensor.shape, self._schedule.forms[name]).size
-        return size if touched >= total else -(-size * touched // total)
+                    temporaries[o.tensor] = self._tensors[o.tensor].dtype
+        accesses = []
+        for name in reads | writes:
+            stored = self._tensors[name], self._schedule.forms[name]
+            read = _touched_bytes(*stored, *reads[name]) if name in reads else 0
+            written = _touched_bytes(*stored, *writes[name]) if name in writes else 0
+            accesses.append(Access(name, self._arenas.get(name, name), read, written))
+        return tuple(accesses), temporaries
 
     def _matrix(self, main: Step) -> str | None:
         """The weight that a kernel multiplies by."""
-        named = (main.inputs[key].tensor for key in ("b", "weight", "a") if key in main.inputs)
-        weights = (name for name in named if self._tensors[name].role == "weight")
-        return next(weights, None) if shape_of(main.op) is Shape.HEAVY else None
+        for key in ("b", "weight", "a") if shape_of(main.op) is Shape.HEAVY else ():
+            if (operand := main.inputs.get(key)) and self._tensors[operand.tensor].role == "weight":
+                return operand.tensor
+        return None
 
-    def _tile(self, main: Step) -> tuple[int, int, int]:
+    @cached_property
+    def _weight_tile(self) -> tuple[int, int, int]:
         """The matrix unit works through a weight's padding too."""
         m, n, k = self._target.compute.tile
-        if self._matrix(main) is None:
-            return m, n, k
         rows, columns = self._target.layout.weight_tile
         if self._target.layout.scale_axis == "output":
             rows, columns = columns, rows
         return m, lcm(n, rows), lcm(k, columns)
 
-    def _rate_dtype(self, main: Step) -> str:
+    def _rate_dtype(self, main: Step, matrix: str | None) -> str:
         """A quantised weight's own rate if the target has one, and otherwise the activations'."""
         if self._schedule.activation_dtype is None:
             operands = (*main.inputs.values(), *main.outputs)
@@ -184,7 +178,6 @@ class Counting:
                 next(filter(FLOAT_DTYPES.__contains__, dtypes), "float32")
             )
         wanted = [self._schedule.activation_dtype]
-        matrix = self._matrix(main)
         if matrix and main.op not in _ATTENTION:
             stored = self._schedule.forms[matrix].format
             wanted = wanted if stored.is_plain else [stored.element, *wanted]
@@ -205,16 +198,22 @@ class Counting:
 
 
 @lru_cache(maxsize=4096)
-def _distinct(*views: TensorView) -> int:
-    return distinct_elements(list(views))
+def _touched_bytes(tensor: Tensor, form: WeightForm, *touches: _Touch) -> int:
+    """The distinct bytes touched: the same share of the stored form as of the elements."""
+    parts, total = [(view, part) for view, _, part in touches], prod(tensor.shape)
+    if any(dtype for _, dtype, _ in touches):
+        parts = [_in_bytes(view, dtype or tensor.dtype, part) for view, dtype, part in touches]
+        total *= element_size_bytes(tensor.dtype)
+    touched = distinct_elements([view for view, part in parts if part is None])
+    touched += sum(min(part, distinct_elements([view])) for view, part in parts if part is not None)
+    size = extent(tensor.shape, form).size
+    return size if touched >= total else -(-size * touched // total)
 
 
-def _in_bytes(touch: _Touch, own_dtype: str) -> tuple[TensorView, int | None]:
+def _in_bytes(view: TensorView, dtype: str, part: int | None) -> tuple[TensorView, int | None]:
     """Slices of one buffer under several dtypes can only be compared byte by byte."""
-    operand, part = touch
-    size = element_size_bytes(operand.dtype or own_dtype)
-    view = TensorView.dense((operand.view.elements * size,), operand.view.offset * size)
-    return view, None if part is None else part * size
+    size = element_size_bytes(dtype)
+    return TensorView.dense((view.elements * size,), view.offset * size), part and part * size
 
 
 def _main_step(group: list[Step]) -> Step:

@@ -20,7 +20,7 @@ POSITION, LENGTH = "position", "length"
 """Run-time inputs: the tokens already cached, and how many of this pass's tokens are real."""
 
 
-class Tensor(Struct, frozen=True, array_like=True, gc=False):
+class Tensor(Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
     """A dense tensor, its axes in memory order.
 
     A `weight` comes from the checkpoint, and a `constant` from the model's code. `kv` and `state`
@@ -109,8 +109,8 @@ class ModelFacts(Struct, frozen=True):
 
 
 class Captured(Struct, frozen=True):
-    """A trace, with its constants' values as stored and what its capture had to assume."""
+    """A trace, with its constants' values as stored; or else why there is none."""
 
-    trace: Trace
+    trace: Trace = Trace((), {}, ())
     constants: dict[str, bytes] = {}
-    warnings: tuple[str, ...] = ()
+    failure: str = ""

@@ -19,6 +19,7 @@ from workbench.compiler.progress import Progress, silent
 from workbench.compiler.remarks import active_params, notes, warnings
 from workbench.compiler.settings import check_positions, choose_formats, choose_sizes, requested
 from workbench.compiler.source import Model, resolve
+from workbench.core.errors import WorkbenchError
 from workbench.core.layout import WeightForm
 from workbench.core.result import CompileResult, Settings
 from workbench.core.target import Target
@@ -92,7 +93,7 @@ def _compile(model: Model, target: Target, asked: Settings, progress: Progress) 
     graphs = Graphs(model.name, model.source.config, asked, progress)
     facts = graphs.facts
     settings = choose_sizes(asked, facts, formats)
-    phases = _capture(graphs, facts, settings)
+    phases, skipped = _capture(graphs, facts, asked, settings)
 
     progress("Planning memory and counting kernels", None)
     traces = {
@@ -116,28 +117,39 @@ def _compile(model: Model, target: Target, asked: Settings, progress: Progress) 
         regions=(),
         constants={k: v for _, each in phases.values() for k, v in each.constants.items()},
         notes=notes(traces, formats),
-        warnings=warnings(traces, facts, settings, model.scheme),
+        warnings=(*skipped, *warnings(traces, facts, settings, model.scheme)),
     )
     weights = [Stored(name, "weight", w.shape, forms[name]) for name, w in facts.weights.items()]
     return assemble(result, weights, schedules)
 
 
 def _capture(
-    graphs: Graphs, facts: ModelFacts, settings: Settings
-) -> dict[str, tuple[Sizes, Captured]]:
-    """The phases. Prefill and decode are one pass, at two numbers of tokens."""
-    phases = {}
+    graphs: Graphs, facts: ModelFacts, asked: Settings, settings: Settings
+) -> tuple[dict[str, tuple[Sizes, Captured]], list[str]]:
+    """The phases, and warnings. Prefill and decode are one pass, at two numbers of tokens."""
+    phases, skipped = {}, []
+
+    def add(name: str, kind: str, sizes: Sizes) -> Trace:
+        captured = graphs.at(kind, sizes)
+        if captured.failure:
+            raise WorkbenchError(captured.failure)
+        phases[name] = (sizes, captured)
+        return captured.trace
+
     if settings.images:
-        sizes = Sizes(settings.batch * settings.images, 1, 1)
-        phases["vision"] = (sizes, graphs.at("vision", sizes))
+        try:
+            add("vision", "vision", Sizes(settings.batch * settings.images, 1, 1))
+        except WorkbenchError as error:
+            if asked.images or asked.image_size or "text" not in facts.passes:
+                raise
+            skipped.append(f"the vision weights are placed, but there is no vision phase: {error}")
     if settings.prefill and settings.context:
         sizes = Sizes(settings.batch, settings.prefill, settings.context)
-        phases["prefill"] = (sizes, captured := graphs.at("text", sizes))
-        check_positions(captured.trace, facts, settings.context)
-        if captured.trace.with_role("kv", "state"):
-            sizes = replace(sizes, tokens=1)
-            phases["decode"] = (sizes, graphs.at("text", sizes))
-    return phases
+        trace = add("prefill", "text", sizes)
+        check_positions(trace, facts, settings.context)
+        if trace.with_role("kv", "state"):
+            add("decode", "text", replace(sizes, tokens=1))
+    return phases, skipped
 
 
 def _schedule(

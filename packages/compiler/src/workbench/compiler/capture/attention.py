@@ -63,6 +63,16 @@ class AttentionSeam:
 
         return expand_kv
 
+    def interface(self, name: str, eager: Callable[..., Any]) -> Callable[..., Any]:
+        """The attention function. The model's own serves where the manifest's op cannot."""
+
+        def attention(module: object, query: torch.Tensor, *rest: Any, **options: Any) -> Any:
+            sinks = _sinks(options)
+            has_sinks_per_token = sinks is not None and sinks.numel() != query.shape[1]
+            return (eager if has_sinks_per_token else self.attend)(module, query, *rest, **options)
+
+        return attention
+
     def attend(
         self,
         module: object,
@@ -94,7 +104,7 @@ class AttentionSeam:
         if rule is None and attention_mask is not None:
             extra = _additive(attention_mask, query.dtype)[..., : key.shape[2]]
             bias = extra if bias is None else bias + extra
-        sinks = options.get("s_aux", options.get("sinks"))
+        sinks = _sinks(options)
         operands |= {
             "k": key.transpose(1, 2),
             "v": value.transpose(1, 2),
@@ -124,6 +134,10 @@ class AttentionSeam:
 
     def _rule_of(self, mask: torch.Tensor | None) -> dict[str, Any] | None:
         return None if mask is None else self._mask_rules.get(self._recorder.operand(mask).tensor)
+
+
+def _sinks(options: dict[str, Any]) -> torch.Tensor | None:
+    return options.get("s_aux", options.get("sinks"))
 
 
 def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -9,6 +9,12 @@ from workbench.compiler.capture.recorder import Recorder
 from workbench.compiler.graph import LENGTH, POSITION, Role, Sizes
 
 
+def tensors_in(nested: object) -> list[torch.Tensor]:
+    if isinstance(nested, list | tuple):
+        return [tensor for item in nested for tensor in tensors_in(item)]
+    return [nested] if isinstance(nested, torch.Tensor) else []
+
+
 class TapedCache(DynamicCache):  # type: ignore[misc]
     """Looks like a static cache with room for the whole context, at a position given at run time.
 
@@ -17,7 +23,10 @@ class TapedCache(DynamicCache):  # type: ignore[misc]
     """
 
     def __init__(self, recorder: Recorder, config: Any, sizes: Sizes) -> None:
-        super().__init__(config=config if hasattr(config, "num_hidden_layers") else None)
+        try:
+            super().__init__(config=config)
+        except (AttributeError, TypeError):  # No list of layers, or a model's own class below.
+            super().__init__()
         self.recorder, self.sizes = recorder, sizes
         self.position = recorder.declare(POSITION, (), torch.int64, "input")
         self.length = recorder.declare(LENGTH, (), torch.int64, "input")
@@ -25,6 +34,20 @@ class TapedCache(DynamicCache):  # type: ignore[misc]
         recorder.values.known[LENGTH] = torch.tensor(sizes.tokens)
         self.unrunnable = ""
         self._holds_keys = False
+
+    @classmethod
+    def for_model(cls, model: torch.nn.Module) -> "type[TapedCache]":
+        """A model that insists on a cache class of its own gets one that is also that."""
+        file = type(model).__module__
+        own = (c for c in DynamicCache.__subclasses__() if c.__module__ == file)
+        return next((type(cls.__name__, (cls, each), {}) for each in own), cls)
+
+    def keep_leftovers(self, returned: object) -> None:
+        """Give room to tensors that the model carries in its result or in lists of its own."""
+        for state in tensors_in(
+            [returned, [v for v in vars(self).values() if isinstance(v, list)]]
+        ):
+            self.keep("state", state)
 
     def cannot_run(self, reason: str) -> None:
         self.unrunnable = self.unrunnable or reason

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from workbench.compiler.capture.cache import TapedCache
+from workbench.compiler.capture.cache import TapedCache, tensors_in
 from workbench.compiler.capture.fold import fold_constants
 from workbench.compiler.capture.images import default_image_size, image_inputs
 from workbench.compiler.capture.model import MetaModel
@@ -28,7 +28,7 @@ class Forward:
     def __init__(self, model: MetaModel, sizes: Sizes, max_steps: int = MAX_STEPS) -> None:
         self.model, self.sizes = model, sizes
         self.recorder = Recorder(model.module, max_steps)
-        self.cache = TapedCache(self.recorder, model.text_config, sizes)
+        self.cache = TapedCache.for_model(model.module)(self.recorder, model.text_config, sizes)
         self.outputs: list[str] = []
         for name, tensor in model.checkpoint_tensors.items():
             self.recorder.bind(tensor, name, "weight")
@@ -44,7 +44,8 @@ class Forward:
         entry, accepted = self.model.text_model, _parameters(self.model.text_model)
         batch, tokens = self.sizes.batch, self.sizes.tokens
         token_ids = self.recorder.declare("input_ids", (batch, tokens), torch.int64, "input")
-        self.recorder.values.known["input_ids"] = torch.full((batch, tokens), self._example_token())
+        if getattr(self.model.text_config, "pad_token_id", None) == self.recorder.values.example:
+            self.recorder.values.example += 1
         with recording(self.model.module, self.cache):
             arguments = self._decoder_arguments(accepted) if self.model.generates else {}
             result = entry(input_ids=token_ids, **arguments)
@@ -55,12 +56,8 @@ class Forward:
             if "logits_to_keep" not in arguments:
                 logits = logits[:, (self.cache.length - 1).reshape(1)]
             self._return({"logits": logits}, ("logits",))
-            for state in _tensors_in(getattr(result, "state", None)):
-                self.cache.keep("state", state)
+            self.cache.keep_leftovers(getattr(result, "state", None))
         return self
-
-    def _example_token(self) -> int:
-        return 3 if getattr(self.model.text_config, "pad_token_id", None) == 2 else 2
 
     def _decoder_arguments(self, accepted: set[str]) -> dict[str, Any]:
         """The cache, the positions, and the place of the last real token."""
@@ -97,7 +94,7 @@ class Forward:
         if not isinstance(result, dict):
             result = {fields[0]: result}
         for field in fields:
-            pieces = _tensors_in(result.get(field))
+            pieces = tensors_in(result.get(field))
             if not pieces:
                 continue
             whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
@@ -112,6 +109,8 @@ class Forward:
     def captured(self, fold_all: bool = False) -> Captured:
         """The trace, simplified, with the values of the constants that it still needs."""
         recorder, cache = self.recorder, self.cache
+        if router := recorder.values.assumed_router:
+            cache.cannot_run(f"{router} routes tokens in Python, and is traced with an even spread")
         trace = Trace(tuple(recorder.steps), dict(recorder.tensors), tuple(self.outputs))
         trace = simplify(trace, lambda t: fold_constants(t, recorder.values, fold_all))
         constants = {}
@@ -145,9 +144,3 @@ def record_vision(
 
 def _parameters(entry: Callable[..., Any]) -> set[str]:
     return set(inspect.signature(getattr(entry, "forward", entry)).parameters)
-
-
-def _tensors_in(result: object) -> list[torch.Tensor]:
-    if isinstance(result, list | tuple):
-        return [tensor for item in result for tensor in _tensors_in(item)]
-    return [result] if isinstance(result, torch.Tensor) else []

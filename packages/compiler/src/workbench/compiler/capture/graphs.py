@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from workbench.compiler.capture.symbolic import Template
-from workbench.compiler.graph import Captured, ModelFacts, Sizes, Trace
+from workbench.compiler.graph import Captured, ModelFacts, Sizes
 from workbench.compiler.progress import Progress
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import replacing_file
@@ -87,7 +87,10 @@ class Graphs:
     def directly(self, kind: str, sizes: Sizes) -> Captured:
         session = self._session
         self._progress(f"Tracing the {kind} pass", None)
-        return session.capture(kind, sizes)
+        try:
+            return session.capture(kind, sizes)
+        except WorkbenchError as error:
+            return Captured(failure=str(error))
 
     def _capture_symbolic(self, kind: str) -> _Symbolic:
         session = self._session
@@ -95,7 +98,7 @@ class Graphs:
         found = session.capture_symbolic(kind)
         if found is None:
             return _Symbolic()
-        return _Symbolic(found[0], replace(found[1], trace=Trace((), {}, ())))
+        return _Symbolic(found[0], Captured(constants=found[1].constants))
 
     def _cached(self, what: str, kind: type[T], make: Callable[[], T]) -> T:
         key = hashlib.sha256(repr((what, self._model, code_version())).encode())

@@ -292,6 +292,9 @@ class Recorder(Tape):
                 f"one pass takes over {self._max_steps:,} ops, which is the limit; "
                 "try a smaller --prefill or --layers"
             )
+        if len(outputs) == 1 and not outputs[0].view.elements:  # Making nothing reads nothing.
+            op, inputs = "aten.full.default", {}
+            attrs = {"size": list(outputs[0].view.shape), "fill_value": 0}
         self.steps.append(Step(op, inputs, attrs, outputs, self.module_path))
 
 

@@ -36,7 +36,7 @@ def recording(model: torch.nn.Module, cache: TapedCache) -> Iterator[None]:
     """Inside, what the model computes is recorded by the cache's recorder."""
     attention, mixers = AttentionSeam(cache.recorder, cache), MixerSeam(cache)
     stand_ins: list[tuple[dict[str, Any], str, object]] = [
-        (vars(ALL_ATTENTION_FUNCTIONS), "get_interface", lambda *_: attention.attend),
+        (vars(ALL_ATTENTION_FUNCTIONS), "get_interface", attention.interface),
         (vars(ALL_EXPERTS_FUNCTIONS), "get_interface", lambda *_: mixers.experts),
         (ALL_MASK_ATTENTION_FUNCTIONS._local_mapping, "eager", attention.mask),
     ]

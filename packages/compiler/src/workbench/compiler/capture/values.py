@@ -9,7 +9,7 @@ from workbench.core.errors import WorkbenchError
 from workbench.core.program import Operand, Step
 from workbench.manifest.interpreter import dense_result, run_step, window, working_dtype
 
-MAX_ELEMENTS = 1 << 28
+MAX_ELEMENTS = 1 << 27
 
 
 def stored_bytes(value: torch.Tensor) -> bytes:
@@ -21,10 +21,14 @@ class Values:
 
     def __init__(self, steps: list[Step], tensors: dict[str, Tensor]) -> None:
         self.known: dict[str, torch.Tensor] = {}
+        self.example = 2
+        """What tokens and pixels are taken to hold. It must not look like padding."""
         self.was_read = False
         """Whether the trace hangs on some value, and so may hold for its own sizes only."""
         self.position_reader = ""
         """A module that took a number from the position, which the trace now has built in."""
+        self.assumed_router = ""
+        """A module whose choices come from weights, and had to be made up."""
         self._steps, self._tensors = steps, tensors
 
     def add_constant(self, value: torch.Tensor, dtype: str) -> str:
@@ -36,9 +40,13 @@ class Values:
         return name
 
     def read(self, operand: Operand, module: str) -> torch.Tensor:
-        needed, steps = {operand.tensor}, []
+        needed, steps, unknowable = {operand.tensor}, [], self._from_weights()
         for step in reversed(self._steps):
-            if any(output.tensor in needed for output in step.outputs):
+            if not any(output.tensor in needed for output in step.outputs):
+                continue
+            if step.op == "aten.topk.default" and step.outputs[0].tensor in unknowable:
+                self._assume_even_routing(step)
+            else:
                 steps.append(step)
                 needed.update(source.tensor for source in step.inputs.values())
         for name in sorted(needed - self.known.keys()):
@@ -51,6 +59,21 @@ class Values:
                 self.run(step)
         return window(self.known[operand.tensor], operand.view)
 
+    def _from_weights(self) -> set[str]:
+        found = {name for name, tensor in self._tensors.items() if tensor.role == "weight"}
+        for step in self._steps:
+            if any(operand.tensor in found for operand in step.inputs.values()):
+                found.update(output.tensor for output in step.outputs)
+        return found
+
+    def _assume_even_routing(self, step: Step) -> None:
+        """Take the choices of a top-k in turn, as a well-balanced router would make them."""
+        scores, choices = step.outputs
+        among = step.inputs["self"].view.shape[step.attrs.get("dim", -1)]
+        self.known[scores.tensor] = torch.ones(scores.view.elements)
+        self.known[choices.tensor] = torch.arange(choices.view.elements) % among
+        self.assumed_router = self.assumed_router or step.module
+
     def run(self, step: Step) -> None:
         inputs = {key: window(self.known[o.tensor], o.view) for key, o in step.inputs.items()}
         for output, result in zip(step.outputs, run_step(step, inputs), strict=True):
@@ -58,7 +81,7 @@ class Values:
             self.known[output.tensor] = dense_result(result, output.view, tensor.dtype)
 
     def _start(self, name: str, module: str) -> None:
-        """Give an input its example: all ones, which no model takes for padding."""
+        """Give an input its example, if it is one and is of a size that the CPU can hold."""
         tensor = self._tensors[name]
         if tensor.whole(name).view.elements > MAX_ELEMENTS or tensor.role not in ("value", "input"):
             raise WorkbenchError(
@@ -66,5 +89,5 @@ class Values:
                 "and a trace without weights has none"
             )
         if tensor.role == "input":
-            ones = torch.ones(tensor.shape)
-            self.known[name] = dense_result(ones, tensor.whole(name).view, tensor.dtype)
+            dtype = working_dtype(tensor.dtype)
+            self.known[name] = torch.full(tensor.shape, self.example, dtype=dtype)

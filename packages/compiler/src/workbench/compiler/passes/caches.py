@@ -15,6 +15,8 @@ _STORE_ARGUMENTS = {
 
 def size_caches(trace: Trace, sizes: Sizes, page_size: int | None) -> Trace:
     """A store that plain ops read keeps the whole context, unpaged: they see all of its rows."""
+    if not page_size and all(_reach(step, sizes.context) == sizes.context for step in trace.steps):
+        return trace
     steps, tensors, readers = list(trace.steps), dict(trace.tensors), trace.readers()
     postponed: dict[int, list[int]] = {}
     for index, write in enumerate(trace.steps):

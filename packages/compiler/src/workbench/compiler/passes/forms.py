@@ -70,7 +70,7 @@ def weight_forms(
         for step in trace.steps:
             for name, orientation in _orientations(step, weights):
                 votes[name][orientation] += 1
-    forms, wanted = {}, target.layout
+    forms, wanted, distinct = {}, target.layout, dict[WeightForm, WeightForm]()
     for name, weight in weights.items():
         is_matrix = name in votes or (name not in used and len(weight.shape) > 1)
         layout = Layout()
@@ -80,7 +80,8 @@ def weight_forms(
             transposed = sums_along_rows != (wanted.scale_axis == "reduction")
             layout = Layout(fold, transposed, wanted.weight_tile, wanted.block_order)
         chosen = formats.of_weight(name, weight, is_matrix)
-        forms[name] = WeightForm(chosen, layout, target.memory.row_bytes)
+        form = WeightForm(chosen, layout, target.memory.row_bytes)
+        forms[name] = distinct.setdefault(form, form)  # Shared objects compare at once.
     return forms
 
 

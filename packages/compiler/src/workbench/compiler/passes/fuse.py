@@ -55,39 +55,35 @@ def shape_of(op: str) -> Shape:
 def fuse(trace: Trace) -> list[list[Step]]:
     groups: list[list[Step]] = []
     home: dict[str, int] = {}
+    stores = trace.with_role("kv", "state").keys()
+    anchored: set[int] = set()
     for step in trace.steps:
+        taken = [operand.tensor for operand in step.inputs.values()]
+        # A step that reads a store may not move: it would pass the write to it.
+        is_light = shape_of(step.op) is not Shape.HEAVY and stores.isdisjoint(taken)
         # Only the latest of a step's producers can take it: all the others have run by then.
-        latest = max((home.get(o.tensor, -1) for o in step.inputs.values()), default=-1)
-        if latest < 0 or not _can_follow(step, groups[latest], trace):
+        latest = max([home.get(name, -1) for name in taken], default=-1) if is_light else -1
+        if latest < 0 or not _can_follow(step, groups[latest]):
             latest = len(groups)
             groups.append([])
+        if not is_light:
+            anchored.add(latest)
         groups[latest].append(step)
         for output in step.outputs:
             home[output.tensor] = latest
-    return _sink(groups, trace)
+    return _sink(groups, anchored)
 
 
-def _is_light(step: Step, trace: Trace) -> bool:
-    """A step that reads a store may not move: it would pass the write to it."""
-    stays = any(trace.tensors[o.tensor].role in ("kv", "state") for o in step.inputs.values())
-    return shape_of(step.op) is not Shape.HEAVY and not stays
-
-
-def _can_follow(step: Step, group: list[Step], trace: Trace) -> bool:
-    if not _is_light(step, trace):
-        return False
-    if shape_of(group[0].op) is not Shape.HEAVY:
+def _can_follow(step: Step, group: list[Step]) -> bool:
+    shape = shape_of(step.op)
+    if shape_of(group[0].op) is not Shape.HEAVY or shape is Shape.LOCAL:
         return True
-    made = {output.tensor for member in group for output in member.outputs}
-    taken = [operand.view for operand in step.inputs.values() if operand.tensor in made]
-    if shape_of(step.op) is Shape.ROWWISE:
+    if shape is Shape.ROWWISE:
         return _row_length(step) <= MAX_EPILOGUE_ROW
     # An epilogue sees each result once, so it cannot spread one over a larger output.
-    return len(step.inputs) == 1 or "cat" in step.op or _covers(step, taken[0].elements)
-
-
-def _covers(step: Step, elements: int) -> bool:
-    return shape_of(step.op) is not Shape.ELEMENTWISE or elements == step.outputs[0].view.elements
+    made = {output.tensor for member in group for output in member.outputs}
+    taken = [operand.view.elements for operand in step.inputs.values() if operand.tensor in made]
+    return max(taken) == step.outputs[0].view.elements
 
 
 def _row_length(step: Step) -> int:
@@ -100,7 +96,7 @@ def _row_length(step: Step) -> int:
     return prod(shape[axis] for axis in (axes if isinstance(axes, list) else [axes]))
 
 
-def _sink(groups: list[list[Step]], trace: Trace) -> list[list[Step]]:
+def _sink(groups: list[list[Step]], anchored: set[int]) -> list[list[Step]]:
     """A light group that feeds only light steps of one later group becomes part of that."""
     takers: dict[str, list[tuple[int, Step]]] = {}
     for index, group in enumerate(groups):
@@ -110,7 +106,7 @@ def _sink(groups: list[list[Step]], trace: Trace) -> list[list[Step]]:
     moved_to: dict[int, int] = {}
     for index in reversed(range(len(groups))):
         group = groups[index]
-        if not all(_is_light(step, trace) for step in group):
+        if index in anchored:
             continue
         uses = [use for s in group for o in s.outputs for use in takers.get(o.tensor, ())]
         later = {moved_to.get(at, at) for at, _ in uses if at != index}
