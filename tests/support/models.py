@@ -45,6 +45,8 @@ DECODERS = {
     "llama": _BASE,
     "gpt2": _OLD_NAMES | {"n_embd": 32, "n_positions": 128},
     "gptj": _OLD_NAMES | {"n_embd": 32, "n_positions": 128, "rotary_dim": 4},
+    "bloom": _OLD_NAMES | {"hidden_size": 32},
+    "falcon": _BASE | {"multi_query": True},
     "mistral": _BASE | {"sliding_window": 6},
     "gemma2": _BASE | {"head_dim": 16, "sliding_window": 6},
     "gemma3n_text": _BASE

@@ -15,9 +15,9 @@ _KINDS: dict[Role, Kind] = {"constant": "weight", "kv": "kv", "state": "state"}
 
 
 def assemble(
-    result: CompileResult, weights: list[Stored], schedules: list[Schedule]
+    result: CompileResult, weights: list[Stored], schedules: list[Schedule], only: str | None = None
 ) -> CompileResult:
-    """Fill in a result's regions, phases, buffers and kernels."""
+    """Fill in a result's regions, and the buffers and kernels of every phase, or of `only` one."""
     alignment = result.target.memory.alignment
     shared = {
         name: Stored(name, kind, tensor.shape, schedule.forms[name])
@@ -28,17 +28,18 @@ def assemble(
     phases, buffers, kernels, unpriced = [], [], [], set()
     for schedule in schedules:
         phase, its_buffers = plan_buffers(schedule, alignment, result.settings.reuse)
-        counting = Counting(schedule, its_buffers, result.target)
-        phases.append(phase)
         buffers += its_buffers
-        kernels += counting.kernels()
-        unpriced |= counting.unpriced
+        if only in (None, phase.name):
+            counting = Counting(schedule, its_buffers, result.target)
+            phases.append(phase)
+            kernels += counting.kernels()
+            unpriced |= counting.unpriced
     missing = f"no cost rule for {', '.join(sorted(unpriced))}: bytes are counted, FLOPs are not"
     result = replace(
         result,
         regions=plan_regions([*weights, *shared.values()], buffers, alignment),
         phases=tuple(phases),
-        buffers=tuple(buffers),
+        buffers=tuple(buffer for buffer in buffers if only in (None, buffer.phase)),
         kernels=tuple(kernels),
         unpriced=tuple(sorted(unpriced)),
         warnings=(*result.warnings, missing) if unpriced else result.warnings,

@@ -113,4 +113,6 @@ class Captured(Struct, frozen=True):
 
     trace: Trace = Trace((), {}, ())
     constants: dict[str, bytes] = {}
+    omission: str = ""
+    """What the trace had to leave out."""
     failure: str = ""

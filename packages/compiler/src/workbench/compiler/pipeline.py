@@ -88,7 +88,19 @@ def recompile(result: CompileResult, **changes: Any) -> CompileResult:
     return compile_model(result, **{"target": result.target} | asdict(result.requested) | changes)
 
 
-def _compile(model: Model, target: Target, asked: Settings, progress: Progress) -> CompileResult:
+def recompile_phase(
+    result: CompileResult, target: Target, phase: str, **changes: Any
+) -> CompileResult:
+    """As `recompile`, but sooner: the whole map, with the buffers and kernels of one phase."""
+    if result.source.kind == "sequence":
+        return recompile(result, target=target, **changes)
+    asked = requested(**asdict(result.requested) | changes)
+    return _compile(resolve(result, False, silent), target, asked, silent, phase)
+
+
+def _compile(
+    model: Model, target: Target, asked: Settings, progress: Progress, only: str | None = None
+) -> CompileResult:
     formats = choose_formats(asked, model.scheme, target)
     graphs = Graphs(model.name, model.source.config, asked, progress)
     facts = graphs.facts
@@ -120,20 +132,21 @@ def _compile(model: Model, target: Target, asked: Settings, progress: Progress) 
         warnings=(*skipped, *warnings(traces, facts, settings, model.scheme)),
     )
     weights = [Stored(name, "weight", w.shape, forms[name]) for name, w in facts.weights.items()]
-    return assemble(result, weights, schedules)
+    return assemble(result, weights, schedules, only)
 
 
 def _capture(
     graphs: Graphs, facts: ModelFacts, asked: Settings, settings: Settings
 ) -> tuple[dict[str, tuple[Sizes, Captured]], list[str]]:
     """The phases, and warnings. Prefill and decode are one pass, at two numbers of tokens."""
-    phases, skipped = {}, []
+    phases, skipped = {}, list[str]()
 
     def add(name: str, kind: str, sizes: Sizes) -> Trace:
         captured = graphs.at(kind, sizes)
         if captured.failure:
             raise WorkbenchError(captured.failure)
         phases[name] = (sizes, captured)
+        skipped.extend(filter(None, [captured.omission]))
         return captured.trace
 
     if settings.images:

@@ -47,7 +47,7 @@ def warnings(
     if trained and context and context > trained:
         found.append(f"a context of {context:,} is beyond the model's trained length, {trained:,}")
     if facts.generates and "prefill" in traces and "decode" not in traces:
-        found.append("the model keeps no cache between passes, so it has no decode phase")
+        found.append("no cache is kept between passes, so there is no decode phase")
     decode = traces.get("decode")
     by_hand = {
         step.module

@@ -1,5 +1,6 @@
 """Runs a sweep's points on an executor, and keeps a journal so that it can resume."""
 
+import gc
 import hashlib
 import json
 import multiprocessing
@@ -28,7 +29,7 @@ class Job(msgspec.Struct, frozen=True):
 
     model: CompileResult
     targets: dict[str, Target]
-    phase: str | None
+    phase: str
 
 
 def _evaluate_all(job: bytes, numbered: list[tuple[int, Point]]) -> list[tuple[int, Row]]:
@@ -38,8 +39,9 @@ def _evaluate_all(job: bytes, numbered: list[tuple[int, Point]]) -> list[tuple[i
     ]
 
 
-def _leave_interrupts_to_the_parent() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # An interrupt is the parent's to handle.
+    gc.set_threshold(100_000)  # A compile makes many objects and few cycles.
 
 
 @contextmanager
@@ -48,7 +50,7 @@ def executor(scheduler: str | None, jobs: int | None) -> Iterator[Executor]:
     if scheduler is None:
         workers = jobs or os.cpu_count()
         context = multiprocessing.get_context("spawn")
-        pool = ProcessPoolExecutor(workers, context, _leave_interrupts_to_the_parent)
+        pool = ProcessPoolExecutor(workers, context, _start_worker)
         try:
             yield pool
         finally:

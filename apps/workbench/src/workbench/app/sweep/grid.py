@@ -6,9 +6,7 @@ from itertools import product
 from math import inf, prod
 from typing import Any
 
-from msgspec.structs import asdict
-
-from workbench.compiler import compile_model
+from workbench.compiler.pipeline import recompile_phase
 from workbench.core.errors import WorkbenchError
 from workbench.core.result import CompileResult
 from workbench.core.target import Target
@@ -64,17 +62,19 @@ def points(axes: dict[str, Sequence[Any]]) -> list[Point]:
     return [dict(zip(given, values, strict=True)) for values in product(*given.values())]
 
 
-def evaluate(model: CompileResult, target: Target, phase: str | None, point: Point) -> Row:
+def evaluate(model: CompileResult, target: Target, phase: str, point: Point) -> Row:
     """Compile `model` again at one point. A point that fails is a row with an `error`."""
     row: Row = {"target": None, **dict.fromkeys(SETTINGS), **point, **dict.fromkeys(FIGURES)}
-    settings = asdict(model.requested) | {key: point[key] for key in SETTINGS if key in point}
+    settings = {key: point[key] for key in SETTINGS if key in point}
     try:
         for key in (key for key in point if "." in key):
             target = with_field(target, key, point[key])
-        result = compile_model(model, target, **settings)
+        result = recompile_phase(model, target, phase, **settings)
+        if not result.phases:
+            raise WorkbenchError(result.warnings[0])
     except WorkbenchError as error:
         return row | {"error": str(error)}
-    timed = next((each for each in result.phases if each.name == phase), result.phases[-1])
+    timed = result.phases[0]
     seconds = result.phase_totals(timed.name).seconds
     return row | {
         **{key: getattr(result.settings, key) for key in SETTINGS},

@@ -19,6 +19,7 @@ from workbench.core.errors import WorkbenchError
 
 _RESULT_FIELDS = ("logits", "last_hidden_state", "pooler_output", "image_embeds", "text_embeds")
 _FEATURE_FIELDS = ("pooler_output", "deepstack_features")
+_STATE_NAMES = ("state", "recurrent_states")
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
@@ -37,7 +38,7 @@ class Forward:
             if value is not None:
                 self.recorder.values.known[name] = value
 
-    def text(self, position: int | None = None) -> "Forward":
+    def text(self, position: int | None = None, cached: bool = True) -> "Forward":
         """Record the text pass. Its example position is the last there is, unless given."""
         if position is not None:
             self.recorder.values.known[POSITION] = torch.tensor(position)
@@ -48,6 +49,9 @@ class Forward:
             self.recorder.values.example += 1
         with recording(self.model.module, self.cache):
             arguments = self._decoder_arguments(accepted) if self.model.generates else {}
+            if not cached:
+                arguments = {k: v for k, v in arguments.items() if k not in _CACHE_ARGUMENTS}
+                arguments |= {"use_cache": False} if "use_cache" in arguments else {}
             result = entry(input_ids=token_ids, **arguments)
             if not self.model.generates:
                 self._return(result, _RESULT_FIELDS)
@@ -56,7 +60,9 @@ class Forward:
             if "logits_to_keep" not in arguments:
                 logits = logits[:, (self.cache.length - 1).reshape(1)]
             self._return({"logits": logits}, ("logits",))
-            self.cache.keep_leftovers(getattr(result, "state", None))
+            held = [vars(module) for module in self.model.module.modules()]
+            kept = [v for each in held for k, v in each.items() if k.endswith(_STATE_NAMES)]
+            self.cache.keep_leftovers([kept, result.get("state")])
         return self
 
     def _decoder_arguments(self, accepted: set[str]) -> dict[str, Any]:

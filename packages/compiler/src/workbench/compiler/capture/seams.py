@@ -32,6 +32,19 @@ def _replaced(namespace: dict[str, Any], name: str, value: object) -> Iterator[N
 
 
 @contextmanager
+def _left_as_found(modules: list[torch.nn.Module]) -> Iterator[None]:
+    """What a module remembers of one pass must not leak into the next trace."""
+    tables = [table for module in modules for table in (vars(module), module._buffers)]
+    before = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, contents in zip(tables, before, strict=True):
+            table.clear()
+            table.update(contents)
+
+
+@contextmanager
 def recording(model: torch.nn.Module, cache: TapedCache) -> Iterator[None]:
     """Inside, what the model computes is recorded by the cache's recorder."""
     attention, mixers = AttentionSeam(cache.recorder, cache), MixerSeam(cache)
@@ -48,6 +61,7 @@ def recording(model: torch.nn.Module, cache: TapedCache) -> Iterator[None]:
         if hasattr(type(module), "expand_kv"):
             stand_ins.append((vars(module), "expand_kv", attention.noting_latents(module)))
     with ExitStack() as stack:
+        stack.enter_context(_left_as_found(modules))
         for stand_in in stand_ins:
             stack.enter_context(_replaced(*stand_in))
         stack.enter_context(torch.no_grad())

@@ -4,7 +4,7 @@ import logging
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -52,8 +52,26 @@ class Session:
 
     def capture(self, kind: str, sizes: Sizes) -> Captured:
         """One pass, "text" or "vision", at exactly these sizes."""
-        with using_transformers(f"cannot trace the {kind} pass of {self._name}"):
-            return self._capture(kind, sizes)[0]
+        try:
+            with using_transformers(f"cannot trace the {kind} pass of {self._name}"):
+                return self._capture(kind, sizes)[0]
+        except WorkbenchError as error:
+            if kind == "text" and (uncached := self._without_cache(sizes)):
+                omission = "the model's cache is left out, and its bytes are not in the total"
+                return replace(uncached, omission=f"{omission}: {error}")
+            raise
+
+    def _without_cache(self, sizes: Sizes) -> Captured | None:
+        """For a model that takes the traced cache at no size, but runs with none."""
+        from workbench.compiler.capture.forward import Forward
+
+        small, _ = probes(self.facts.trained_context, is_cached=True)
+        with suppress(WorkbenchError), using_transformers(""):
+            Forward(self._model, small).text()
+            return None
+        with suppress(WorkbenchError), using_transformers(""):
+            return Forward(self._model, sizes).text(cached=False).captured()
+        return None
 
     def capture_symbolic(self, kind: str) -> tuple[Template, Captured] | None:
         """One pass for all sizes, or None where its structure depends on them."""
