@@ -1,0 +1,32 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from workbench.app.cli.options import Build
+from workbench.app.cli.output import tell, warn
+from workbench.app.cli.progress import ProgressDisplay
+from workbench.compiler.export import EXPORTS, export
+
+
+def command(
+    build: Build,
+    to: Annotated[
+        str,
+        Option(
+            "--to",
+            metavar="|".join(EXPORTS),
+            help="The kind of export.",
+            autocompletion=lambda: list(EXPORTS),
+        ),
+    ],
+    path: Annotated[
+        Path,
+        Option("--output", "-o", metavar="PATH", help="A folder; for arena-mlir, a file."),
+    ],
+) -> None:
+    """Write a build for PLENA, for an MLIR compiler such as IREE, or as Parquet tables."""
+    with ProgressDisplay("Exporting"):
+        warnings = export(build, to, path)
+    warn(warnings)
+    tell(f"saved {path}")

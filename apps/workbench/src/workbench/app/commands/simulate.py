@@ -1,0 +1,53 @@
+from pathlib import Path
+from typing import Annotated, cast
+
+from msgspec.structs import asdict
+from typer import Option
+
+from workbench.app.builds import open_build
+from workbench.app.cli.board import Capacity, chosen_board
+from workbench.app.cli.options import Build, OptionalTarget, Output
+from workbench.app.cli.output import OutputFormat, print_record, tell, warn
+from workbench.app.reports.simulation import simulation_text
+from workbench.simulator.timing import DEFAULT_NEW_TOKENS, Policy, simulate, write_trace
+
+_LISTS = ("token_times", "kernels")
+"""Too long for a cell of CSV."""
+
+
+def command(
+    build: Build,
+    new_tokens: Annotated[
+        int, Option("--new-tokens", metavar="N", help="Tokens to generate in each sequence.")
+    ] = DEFAULT_NEW_TOKENS,
+    prompt_tokens: Annotated[
+        int | None,
+        Option("--prompt-tokens", metavar="N", help="The prompt; one prefill pass by default."),
+    ] = None,
+    target: OptionalTarget = None,
+    capacity: Capacity = None,
+    policy: Annotated[
+        str,
+        Option("--policy", metavar="pinned|lru", help="What stays in memory if not all fits."),
+    ] = "pinned",
+    trace: Annotated[
+        Path | None, Option("--trace", metavar="FILE", help="Write a timeline for Perfetto.")
+    ] = None,
+    output: Output = OutputFormat.TEXT,
+) -> None:
+    """Model the time to the first token and for each later one, with DRAM, array and host link."""
+    result = open_build(build)
+    simulation = simulate(
+        result,
+        new_tokens,
+        prompt_tokens=prompt_tokens,
+        policy=cast(Policy, policy.lower()),
+        target=chosen_board(result, target, capacity),
+    )
+    if trace:
+        write_trace(simulation, trace)
+        tell(f"saved {trace}")
+    left_out = ("timeline", *(_LISTS if output is OutputFormat.CSV else ()))
+    data = {key: value for key, value in asdict(simulation).items() if key not in left_out}
+    print_record(data, simulation_text(simulation), output)
+    warn((*result.warnings, *simulation.warnings))

@@ -1,0 +1,63 @@
+"""A simulation, for people."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import asdict
+
+from workbench.app.cli.output import fields_text
+from workbench.app.table import Column, Table, number
+from workbench.app.text import counted, show_share
+from workbench.core.units import show_bytes, show_seconds
+from workbench.simulator import Simulation
+
+_COSTLIEST = 10
+_TIMES = (number("seconds", "time", show_seconds), number("floor_seconds", "floor", show_seconds))
+_PHASE_COLUMNS = (
+    Column("phase", "phase"),
+    number("passes", "passes"),
+    *_TIMES,
+    number("dram", "DRAM use", show_share),
+    number("array", "array use", show_share),
+    number("link", "link use", show_share),
+    number("link_bytes", "over the link", show_bytes),
+)
+_TOKEN_COLUMNS = (number("cached_tokens", "cached tokens"), *_TIMES)
+_KERNEL_COLUMNS = (
+    Column("name", "costliest kernels"),
+    Column("phase", "phase"),
+    *_TIMES,
+    Column("bound", "bound"),
+)
+
+
+def simulation_text(simulation: Simulation) -> str:
+    sections = [fields_text(_headlines(simulation))]
+    if simulation.phases:
+        sections += [table.text() for table in _tables(simulation) if table.rows]
+        sections.append("Times are modelled. A floor is the roofline of the same work.")
+    return "\n\n".join(sections)
+
+
+def _headlines(s: Simulation) -> Iterator[tuple[str, str]]:
+    yield "target", s.target
+    yield "regime", s.regime if s.regime == "resident" else f"{s.regime}, {s.policy}"
+    if s.ttft_seconds is None:
+        return
+    if s.tpot_seconds is None:
+        yield "time for one pass", show_seconds(s.ttft_seconds)
+        return
+    prompt, sequences = counted(s.prompt_tokens, "token"), counted(s.batch, "sequence")
+    yield "request", f"{prompt} of prompt and {s.new_tokens:,} new, in {sequences}"
+    yield "time to first token", show_seconds(s.ttft_seconds)
+    yield "time per token", show_seconds(s.tpot_seconds)
+    yield "tokens a second", f"{s.tokens_per_second:,.2f}"
+
+
+def _tables(s: Simulation) -> Iterator[Table]:
+    phases = [{"phase": name} | asdict(p) | asdict(p.utilization) for name, p in s.phases.items()]
+    yield Table(_PHASE_COLUMNS, phases)
+    times = s.token_times
+    spaced = sorted({(len(times) - 1) * quarter // 4 for quarter in range(5)}) if times else []
+    yield Table(_TOKEN_COLUMNS, [times[index] for index in spaced])
+    folded = Table(_KERNEL_COLUMNS, s.kernels).folded().rows
+    yield Table(_KERNEL_COLUMNS, sorted(folded, key=_TIMES[0].value, reverse=True)[:_COSTLIEST])

@@ -1,0 +1,30 @@
+"""Exports of a build, for PLENA, for MLIR compilers and for data frames."""
+
+from importlib import import_module
+from os import PathLike
+from pathlib import Path
+
+from workbench.core.build import build_folder, load
+from workbench.core.errors import WorkbenchError, unknown
+from workbench.core.plena import is_plena_folder, load_plena
+
+__all__ = ["EXPORTS", "export"]
+
+EXPORTS = ("plena", "arena-mlir", "stablehlo", "parquet")
+"""Each is a module here, with a function `write`."""
+_NEED_A_PROGRAM = ("arena-mlir", "stablehlo")
+
+
+def export(build: str | PathLike[str], to: str, path: str | PathLike[str]) -> tuple[str, ...]:
+    """Write an export, whole or not at all, and return any warnings.
+
+    Only an earlier export of the same kind is ever replaced.
+    """
+    kind, folder = to.strip().lower().replace("_", "-"), build_folder(build)
+    if kind not in EXPORTS:
+        raise unknown("export", to, EXPORTS)
+    result = load_plena(folder) if is_plena_folder(folder) else load(folder)
+    if kind in _NEED_A_PROGRAM and not result.kernels:
+        raise WorkbenchError(f"{folder} has regions but no program; export it to plena or parquet")
+    exporter = import_module(f"{__name__}.{kind.replace('-', '_')}")
+    return (*result.warnings, *exporter.write(result, folder, Path(path)))

@@ -1,0 +1,69 @@
+"""The one table from steps to StableHLO.
+
+A lowering takes a step's tensors and options under the op's own argument names. It returns the
+outputs, and then the new contents of each input that the op writes.
+"""
+
+from collections.abc import Callable, Mapping
+from inspect import signature
+from typing import Any
+
+from workbench.compiler.export.stablehlo.lowerings import (
+    attention,
+    indexing,
+    layers,
+    pointwise,
+    recurrent,
+    reductions,
+)
+from workbench.compiler.export.stablehlo.value import Unsupported, Value
+from workbench.core.program import Step
+from workbench.manifest import find_entry
+
+_MANIFEST: dict[str, Callable[..., Any]] = layers.OPS | attention.OPS | recurrent.OPS
+_ATEN: dict[str, Callable[..., Any]] = pointwise.OPS | reductions.OPS | indexing.OPS
+"""By name, or by name and overload where overloads differ in kind."""
+_NON_FINITE = ("inf", "-inf", "nan")
+_PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+"""ATen arguments that change no value, given that an output takes its declared dtype."""
+
+
+def has_lowering(op: str) -> bool:
+    return _lowering(op) is not None
+
+
+def lower(step: Step, inputs: Mapping[str, Value]) -> tuple[Value, ...]:
+    lowering = _lowering(step.op)
+    assert lowering is not None
+    if entry := find_entry(step.op):
+        absent = {spec.name: None for spec in entry.inputs}
+        defaults = {option.name: option.default for option in entry.options}
+        arguments = absent | defaults | step.attrs | dict(inputs)
+    else:
+        arguments = _aten_arguments(step.attrs, inputs)
+    try:
+        signature(lowering).bind(**arguments)
+    except TypeError:
+        raise Unsupported(f"{step.op} with the arguments {', '.join(arguments)}") from None
+    results = lowering(**arguments)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _lowering(op: str) -> Callable[..., Any] | None:
+    if not op.startswith("aten."):
+        return _MANIFEST.get(op)
+    overload = op.removeprefix("aten.")
+    return _ATEN.get(overload) or _ATEN.get(overload.partition(".")[0])
+
+
+def _aten_arguments(attrs: Mapping[str, Any], inputs: Mapping[str, Value]) -> dict[str, Any]:
+    """`NAME.0`, `NAME.1` and so on become the list `NAME`."""
+    arguments: dict[str, Any] = {}
+    lists: dict[str, dict[int, Any]] = {}
+    for key, value in {**attrs, **inputs}.items():
+        name, is_item, index = key.partition(".")
+        if is_item:
+            lists.setdefault(name, {})[int(index)] = value
+        elif name not in _PLACEMENT:
+            arguments[name] = float(value) if value in _NON_FINITE else value
+    return arguments | {name: [items[i] for i in sorted(items)] for name, items in lists.items()}
