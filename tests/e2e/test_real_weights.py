@@ -1,0 +1,94 @@
+"""Models from the hub, run from their images, against transformers and torchao."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from support.models import FP32, hub_folder
+from workbench.compiler import compile_model
+from workbench.simulator.run import Machine, generate
+from workbench.simulator.run.inputs import read_picture
+from workbench.simulator.run.text import load_tokenizer
+from workbench.simulator.run.verify import SAMPLE_TEXT, verify
+
+SMOL, GPT2, VIT = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "openai-community/gpt2",
+    "google/vit-base-patch16-224",
+)
+PROMPT = "The three primary colours of light are red, green and"
+
+
+def language_model(hub_id):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        hub_folder(hub_id), dtype=torch.float32
+    )
+
+
+@cache
+def greedy_tokens(hub_id):
+    prompt = transformers.AutoTokenizer.from_pretrained(hub_folder(hub_id))(
+        PROMPT, return_tensors="pt"
+    )
+    tokens = language_model(hub_id).generate(**prompt, max_new_tokens=8, do_sample=False)
+    return tuple(tokens[0, prompt.input_ids.shape[1] :].tolist())
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One build at a time, since each is half a gigabyte."""
+    return tmp_path_factory.mktemp("real") / "build"
+
+
+@pytest.mark.parametrize("target", ["h200", "plena", "adreno"])
+@pytest.mark.parametrize("hub_id", [SMOL, GPT2])
+def test_fp32_gives_transformers_greedy_tokens(hub_id, target, folder):
+    expected = greedy_tokens(hub_id)
+    compile_model(hub_id, target, context=32, prefill=8, with_weights=True, **FP32).save(folder)
+    assert list(generate(Machine(folder), PROMPT, 8))[-1].tokens == expected
+
+
+def test_vit_gives_its_logits_for_a_picture(folder, tmp_path):
+    source = hub_folder(VIT)
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 130, 3), np.uint8))
+    picture.save(tmp_path / "picture.png")
+    processor = transformers.ViTImageProcessorPil.from_pretrained(source)
+    with torch.no_grad():
+        model = transformers.ViTForImageClassification.from_pretrained(source)
+        expected = model(**processor(picture, return_tensors="pt")).logits
+    machine = Machine(compile_model(VIT, "adreno", with_weights=True, **FP32).save(folder))
+    found = machine.execute(
+        "vision", {"pixel_values": read_picture(tmp_path / "picture.png", machine)}
+    )
+    torch.testing.assert_close(found["logits"], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "element"), [("mxfp8", "float8_e4m3fn"), ("mxfp4", "float4_e2m1fn_x2")]
+)
+def test_the_cost_in_accuracy_equals_torchaos(name, element, folder):
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
+
+    model, text = language_model(SMOL), SAMPLE_TEXT[:110]
+    options = FP32 | {"encode": [f"*_proj.weight={name}"], "context": 32, "prefill": 32}
+    compile_model(SMOL, with_weights=True, **options).save(folder)
+    tokens = torch.tensor([load_tokenizer(folder).encode(text).ids])
+    with torch.no_grad():
+        exact = model(tokens).logits[0].log_softmax(-1)
+        for path, weight in model.named_parameters():
+            if path.endswith("_proj.weight"):
+                weight.copy_(
+                    MXTensor.to_mx(weight, getattr(torch, element), 32).dequantize(torch.float32)
+                )
+        rounded = model(tokens).logits[0].log_softmax(-1)
+    ours = verify(Machine(folder), text=text)
+    assert ours.top1 == pytest.approx(
+        (exact.argmax(-1) == rounded.argmax(-1)).float().mean().item()
+    )
+    assert ours.kl == pytest.approx(
+        (exact.exp() * (exact - rounded)).sum(-1).mean().item(), rel=1e-3
+    )
