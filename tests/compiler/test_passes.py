@@ -55,7 +55,7 @@ def test_attention_by_hand_becomes_one_step(family, tmp_path):
 def test_without_reuse_the_arena_is_the_sum_of_its_buffers(smol):
     wasteful = recompile(smol, reuse=False)
     scratch = [b for b in wasteful.buffers if (b.phase, b.arena) == ("prefill", "arena.scratch")]
-    assert wasteful.hbm_sizes["arena.scratch"] == sum(buffer.size for buffer in scratch)
+    assert wasteful.hbm_sizes["arena.scratch"] == sum(-(-b.size // 256) * 256 for b in scratch)
     assert not any(buffer.overwritten_by for buffer in scratch)
     assert any(buffer.overwritten_by for buffer in smol.buffers)
 

@@ -18,7 +18,7 @@ def active_params(params: int, traces: Iterable[Trace]) -> int:
                 if (operand := step.inputs.get(key)) is not None:
                     experts, routed = operand.view.shape[0], step.inputs["expert_ids"].view.shape[1]
                     each = prod(trace.tensors[operand.tensor].shape) // experts
-                    idle[operand.tensor] = each * (experts - routed)
+                    idle[operand.tensor] = each * max(experts - routed, 0)
     return params - sum(idle.values())
 
 

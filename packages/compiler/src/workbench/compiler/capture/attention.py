@@ -53,7 +53,7 @@ class AttentionSeam:
 
         def expand_kv(latent: torch.Tensor, rope: torch.Tensor) -> Any:
             key, value = expand(latent, rope)
-            if module.kv_b_proj.bias is None and self._recorder.role(latent) == "kv":
+            if module.kv_b_proj.bias is None and self._cache.is_cached(latent):
                 self._latents[self._recorder.operand(key).tensor] = {
                     "latent_cache": latent.transpose(1, 2),
                     "rope_cache": rope.transpose(1, 2),
@@ -93,22 +93,21 @@ class AttentionSeam:
             operands |= {"position": self._cache.position}
             attrs |= {"is_causal": True}
         latents = self._latents.get(self._recorder.operand(key).tensor)
-        indices = options.get("indices")
-        if latents and (indices is not None or rule == {"is_causal": True}):
+        indices, bias, sinks = options.get("indices"), options.get("position_bias"), _sinks(options)
+        operands["sinks"] = None if sinks is None else sinks.reshape(heads)
+        is_plain = bias is None and options.get("softcap") is None
+        if latents and is_plain and (indices is not None or rule == {"is_causal": True}):
             operands |= {**latents, "indices": indices}
             del attrs["is_causal"]
             return self._recorder.emit(
                 "latent_attention", operands, attrs, shape, query.dtype
             ), None
-        bias = options.get("position_bias")
         if rule is None and attention_mask is not None:
             extra = _additive(attention_mask, query.dtype)[..., : key.shape[2]]
             bias = extra if bias is None else bias + extra
-        sinks = _sinks(options)
         operands |= {
             "k": key.transpose(1, 2),
             "v": value.transpose(1, 2),
-            "sinks": None if sinks is None else sinks.reshape(heads),
             "bias": None if bias is None else bias.expand(batch, heads, tokens, key.shape[2]),
         }
         attrs |= {"softcap": options.get("softcap"), **(rule or {})}

@@ -68,7 +68,8 @@ class TapedCache(DynamicCache):  # type: ignore[misc]
         self, key_states: torch.Tensor, value_states: torch.Tensor, *_: object, **__: object
     ) -> tuple[torch.Tensor, torch.Tensor]:
         key, value = self._append(k=key_states.transpose(1, 2), v=value_states.transpose(1, 2))
-        return key.transpose(1, 2), value.transpose(1, 2)
+        # Models may count on transformers' own memory order. These copies mostly become views.
+        return key.transpose(1, 2).contiguous(), value.transpose(1, 2).contiguous()
 
     def _append(self, **fresh: torch.Tensor) -> list[torch.Tensor]:
         batch, context = self.sizes.batch, self.sizes.context

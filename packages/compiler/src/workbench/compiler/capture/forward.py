@@ -119,6 +119,8 @@ class Forward:
             cache.cannot_run(f"{router} routes tokens in Python, and is traced with an even spread")
         trace = Trace(tuple(recorder.steps), dict(recorder.tensors), tuple(self.outputs))
         trace = simplify(trace, lambda t: fold_constants(t, recorder.values, fold_all))
+        if module := _masks_by_length(trace, self.sizes):
+            cache.cannot_run(f"{module} takes its queries to be the last of its keys")
         constants = {}
         for name in trace.with_role("constant"):
             value = recorder.values.known.get(name)
@@ -128,6 +130,16 @@ class Forward:
                 constants[name] = stored_bytes(value)
         trace = Trace(trace.steps, trace.tensors, trace.outputs, cache.unrunnable)
         return Captured(trace, constants)
+
+
+def _masks_by_length(trace: Trace, sizes: Sizes) -> str | None:
+    """A module that cuts its mask from a stored one, and so cannot follow the position."""
+    masks = {name for name, t in trace.with_role("constant").items() if t.dtype == "bool"}
+    for step in trace.steps if trace.with_role("kv") else ():
+        cuts = (o.view.shape[-2:] for o in step.inputs.values() if o.tensor in masks)
+        if (sizes.tokens, sizes.context) in cuts:
+            return step.module
+    return None
 
 
 def record_vision(

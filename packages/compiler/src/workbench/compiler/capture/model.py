@@ -89,6 +89,15 @@ def build_model(config: Any) -> Any:
         model = chosen._from_config(
             config, dtype=getattr(torch, MODEL_DTYPE), attn_implementation="eager"
         )
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if not parameter.is_meta:  # Old-style constructors ignore the default device and dtype.
+                dtype = getattr(torch, MODEL_DTYPE) if parameter.is_floating_point() else None
+                stand_in = torch.empty_like(parameter, dtype=dtype, device="meta")
+                module._parameters[name] = torch.nn.Parameter(stand_in, requires_grad=False)
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set:
+                module._buffers[name] = buffer.to("meta")
     model.tie_weights()
     return model.eval()
 

@@ -1,5 +1,6 @@
 """The recorder: turns ATen calls on meta tensors into steps, in single-assignment form."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import isfinite, prod
@@ -54,6 +55,11 @@ class Recorder(Tape):
         self._bound: dict[int, str] = {}
         self._shapes: dict[object, tuple[bool, list[_Metadata]]] = {}
         self._paused = False
+
+    def _enter_module(self, module: torch.nn.Module, args: object) -> None:
+        """A module from outside the model, such as a kernel wrapper, is part of its caller."""
+        if threading.get_ident() == self._thread:
+            self._stack.append(self._paths.get(module, self.module_path))
 
     @contextmanager
     def paused(self) -> Iterator[None]:

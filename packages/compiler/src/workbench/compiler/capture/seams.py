@@ -33,15 +33,15 @@ def _replaced(namespace: dict[str, Any], name: str, value: object) -> Iterator[N
 
 @contextmanager
 def _left_as_found(modules: list[torch.nn.Module]) -> Iterator[None]:
-    """What a module remembers of one pass must not leak into the next trace."""
+    """Tensors that a module remembers of one pass must not leak into the next trace."""
     tables = [table for module in modules for table in (vars(module), module._buffers)]
     before = [dict(table) for table in tables]
     try:
         yield
     finally:
         for table, contents in zip(tables, before, strict=True):
-            table.clear()
-            table.update(contents)
+            for name in [name for name, value in table.items() if isinstance(value, torch.Tensor)]:
+                table[name] = contents.get(name)
 
 
 @contextmanager

@@ -78,7 +78,7 @@ def generalise(small: tuple[Sizes, Trace], large: tuple[Sizes, Trace]) -> Templa
 
 
 def _fit(one: bytes, other: bytes, small: Sizes, large: Sizes) -> Term | None:
-    """The one term that gives both numbers. An addend must be a small multiple of the factor."""
+    """The one term that gives both numbers. Limits on the addend rule out chance fits."""
     if not (one.lstrip(b"-").isdigit() and other.lstrip(b"-").isdigit()):
         return None
     fits = []
@@ -86,6 +86,7 @@ def _fit(one: bytes, other: bytes, small: Sizes, large: Sizes) -> Term | None:
         low, high = _product(spelling, small), _product(spelling, large)
         factor, rest = divmod(int(other) - int(one), high - low)
         addend = int(one) - factor * low
-        if rest == 0 and addend % factor == 0 and abs(addend // factor) <= 8:
+        is_near = abs(addend) < abs(factor) or addend in (factor * n for n in range(-8, 9))
+        if rest == 0 and is_near:
             fits.append(Term(factor, spelling, addend))
     return min(fits, key=lambda term: abs(term.addend), default=None)

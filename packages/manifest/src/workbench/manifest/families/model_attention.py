@@ -37,6 +37,7 @@ _MASK_IS_VALID = Constraint(
         and (c.chunk is None or (c.is_causal and c.window is None))
     ),
 )
+_SINKS = Tensor("sinks", "H", optional=True, constant=True)
 _OPTIONAL_POSITION = Tensor("position", "", INDEX, optional=True, metadata=True)
 
 
@@ -168,7 +169,7 @@ ATTENTION = Entry(
         BLOCK_TABLE,
         Tensor("k_new", "B, T, HK, D", optional=True),
         Tensor("v_new", "B, T, HK, DV", optional=True),
-        Tensor("sinks", "H", optional=True, constant=True),
+        _SINKS,
         Tensor("bias", "B, H, T, S", optional=True),
     ),
     options=(Option("scale", float, None), Option("softcap", float, None), *_MASK_OPTIONS),
@@ -232,6 +233,7 @@ def _latent_attention(
     position: torch.Tensor,
     block_table: torch.Tensor | None,
     indices: torch.Tensor | None,
+    sinks: torch.Tensor | None,
     scale: float,
 ) -> torch.Tensor:
     batch, tokens, heads, width = q.shape
@@ -250,7 +252,7 @@ def _latent_attention(
         listed = torch.where((indices >= 0) & (indices < len(seen)), indices, len(seen)).long()
         unlisted = q.new_ones((batch, tokens, len(seen) + 1), dtype=torch.bool)
         hidden = (hidden | unlisted.scatter(2, listed, False)[..., :-1])[:, None]
-    weights = _weights((scores * scale).masked_fill(hidden, float("-inf")))
+    weights = _weights((scores * scale).masked_fill(hidden, float("-inf")), sinks)
     mixed = torch.einsum("bhts,bsr->bthr", weights, latent)
     return torch.einsum("bthr,hvr->bthv", mixed, expansion[:, plain:]).to(q.dtype)
 
@@ -265,7 +267,7 @@ def _latent_work(c: Call) -> Work:
     def form(projections: tuple[MatMul, ...], count: int, m: int, key: int, value: int) -> Work:
         projecting = sum(2 * each.count * each.m * each.n * each.k for each in projections)
         return Work(
-            attention_flops(scores, asked, key, value) + projecting,
+            attention_flops(scores, asked, key, value) + projecting + 3 * asked * bool(c.sinks),
             {"latent_cache": rows * c.R, "rope_cache": rows * c.PE, **table_reads(c, seen)},
             matmuls=(
                 *projections,
@@ -303,6 +305,7 @@ LATENT_ATTENTION = Entry(
             optional=True,
             example=lambda shape, _: torch.arange(shape[-1]).expand(shape),
         ),
+        _SINKS,
     ),
     options=(Option("scale", float),),
     outputs=(Tensor("o", "B, T, H, N // H - D + PE", "q"),),

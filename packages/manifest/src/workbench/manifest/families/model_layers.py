@@ -26,7 +26,7 @@ def _experts(
 
 def _experts_work(c: Call) -> Work:
     if c.expert_ids.values is None:
-        distinct = c.E * (1 - (1 - c.J / c.E) ** c.M)
+        distinct = c.E * (1 - max(1 - c.J / c.E, 0) ** c.M)
     else:
         distinct = len(set(c.expert_ids.flat_values()))
     outputs, products = c.M * c.J * c.N, max(round(distinct), 1)
