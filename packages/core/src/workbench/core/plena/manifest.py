@@ -18,7 +18,7 @@ class ManifestRegion(Struct, frozen=True):
 
 
 class WeightManifest(Struct, frozen=True):
-    """`weight_manifest.json`, field for field. `activation_ceiling` is the lowest weight's offset."""
+    """PLENA's file, field for field. `activation_ceiling` is the lowest weight's offset."""
 
     activation_ceiling: int
     regions: tuple[ManifestRegion, ...]

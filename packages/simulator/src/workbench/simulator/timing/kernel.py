@@ -1,4 +1,4 @@
-"""One kernel's time: its launch, then compute, DRAM and the host link, overlapped if they can be."""
+"""One kernel's time: its launch, then compute, DRAM and the host link, overlapped if possible."""
 
 from typing import Literal, NamedTuple
 
@@ -88,7 +88,7 @@ class Device:
         product = _product(work)
         others = [flow.traffic for flow in work.flows if not (product and flow.side)]
         others.append(Traffic(swapped_bytes))
-        seconds = sum(traffic.seconds(1, 1, bandwidths) for traffic in others)
+        seconds = sum(traffic.size_bytes / bandwidths.of(traffic.runs) for traffic in others)
         moved = sum(traffic.size_bytes for traffic in others)
         if product is None:
             return Tiled(seconds, moved, True)

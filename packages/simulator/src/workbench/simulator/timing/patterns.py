@@ -42,6 +42,14 @@ class Matrix(NamedTuple):
         by_columns = layout.block_order == BlockOrder.COLUMN_MAJOR
         return cls(rows, columns, dtype(form.format.element).bits / 8, layout.tile, by_columns)
 
+    def walk(self, high: int, wide: int, goes_across: bool) -> Runs:
+        """The runs of one block after another, going across the matrix or down it."""
+        if self.by_columns:
+            continues = not goes_across and wide == self.tile[1]
+        else:
+            continues = goes_across and high == self.tile[0]
+        return STREAM if continues else self.block(high, wide)
+
     def block(self, high: int, wide: int) -> Runs:
         """The runs that fetch a block of this many rows and columns."""
         tile_rows, tile_columns = self.tile

@@ -18,9 +18,9 @@ class Traffic(NamedTuple):
     """Whether the matrix is stored with its axes the other way round from the product's."""
     element_bytes: float = 2
 
-    def seconds(self, high: int, wide: int, bandwidths: Bandwidths) -> float:
-        block = (wide, high) if self.is_flipped else (high, wide)
-        runs = self.matrix.block(*block) if self.matrix else self.runs
+    def seconds(self, high: int, wide: int, goes_across: bool, bandwidths: Bandwidths) -> float:
+        walk = (wide, high, not goes_across) if self.is_flipped else (high, wide, goes_across)
+        runs = self.matrix.walk(*walk) if self.matrix else self.runs
         return self.size_bytes / bandwidths.of(runs) if self.size_bytes else 0.0
 
 
@@ -81,10 +81,10 @@ def best_tiling(
     for bound, moved, _, _, t in sorted(map(bounded, _tilings(product, tile, sram_bytes))):
         if bound >= least * (1 - 1e-12):
             break
-        seconds = (
-            t.left_reads * left.seconds(t.m, t.k, bandwidths)
-            + t.right_reads * right.seconds(t.k, t.n, bandwidths)
-            + output.seconds(t.m, t.n, bandwidths)
+        seconds = (  # The innermost loop runs along k.
+            t.left_reads * left.seconds(t.m, t.k, True, bandwidths)
+            + t.right_reads * right.seconds(t.k, t.n, False, bandwidths)
+            + output.seconds(t.m, t.n, True, bandwidths)
         )
         if elapsed(seconds, t.overlaps) < least:
             best, least = Tiled(seconds, moved, t.overlaps), elapsed(seconds, t.overlaps)

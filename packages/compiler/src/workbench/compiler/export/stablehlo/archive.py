@@ -13,7 +13,7 @@ from workbench.compiler.export.stablehlo.decoding import Parameter
 from workbench.core.units import round_up
 
 _HEADER = Struct("<4s2H4Q6Q")
-"""Magic, version, own size, next header, flags, entries; then (offset, length) of three segments."""
+"""Magic, version, own size, next header, flags, entries, and three segments' offset and length."""
 _ENTRY = Struct("<QIQ4QQ2Q")
 """Own size, type, flags, (offset, length) of name and metadata, alignment, and of the data."""
 _DATA_ENTRY = 2

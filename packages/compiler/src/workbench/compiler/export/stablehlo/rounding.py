@@ -1,14 +1,13 @@
 """Rounds values inside the graph to what a format would store, by the codecs' own rule."""
 
-from math import frexp, prod
+from math import frexp, inf, prod
 
 import ml_dtypes
 import numpy as np
 
-from workbench.compiler.export.mlir import element_type
 from workbench.compiler.export.stablehlo.decoding import block_sides, power_of_two, spread
 from workbench.compiler.export.stablehlo.tensors import clamp, pad, reduce, where
-from workbench.compiler.export.stablehlo.value import FLOAT, INT, Unsupported, Value, constant
+from workbench.compiler.export.stablehlo.value import FLOAT, INT, Value, constant
 from workbench.core.codecs.elements import numpy_dtype
 from workbench.core.dtypes import dtype
 from workbench.core.formats import Format
@@ -23,8 +22,6 @@ def rounded(x: Value, stored: Format, is_store: bool = False) -> Value:
     if stored.scale is None:
         return _to_dtype(x, stored.element) if x.element == FLOAT else x
     is_fixed = is_store and stored.is_per_tensor
-    if is_store and not is_fixed and stored.block and stored.block[0] != 1:
-        raise Unsupported(f"a cache in {stored.name}, whose blocks span rows")
     lowest, highest = _range(stored.element)
     x = clamp(where(x.equals(x), x, 0), -_LARGEST, _LARGEST)
     below = _block_maxima(clamp(-x, 0), stored) if stored.zero_point else None
@@ -77,15 +74,20 @@ def _block_maxima(x: Value, stored: Format) -> Value:
 
 
 def _to_dtype(x: Value, name: str) -> Value:
-    """The nearest value of a float type, ties to even."""
-    bits = dtype(name).bits
-    if bits >= 32:
+    """The nearest value of a float type, ties to even.
+
+    It is arithmetic, because compilers fold away a conversion that is at once undone.
+    """
+    if dtype(name).bits >= 32:
         return x
-    if bits == 16:
-        return x.to(element_type(name)).to(FLOAT)
     limits = ml_dtypes.finfo(numpy_dtype(name))
+    if limits.minexp == _FLOAT32.minexp:  # The range is float32's, so only low bits go.
+        bits, dropped = x.bitcast(INT), int(_FLOAT32.nmant - limits.nmant)
+        below_half = (1 << dropped - 1) - 1
+        return (bits + below_half + (bits >> dropped & 1) & -1 << dropped).bitcast(FLOAT)
     place = clamp(_exponent(x), int(limits.minexp)) - int(limits.nmant)
-    return _whole(x * power_of_two(-place)) * power_of_two(place)
+    nearest = _whole(x * power_of_two(-place)) * power_of_two(place)
+    return where(abs(nearest) > float(limits.max), nearest * inf, nearest)
 
 
 def _exponent(x: Value) -> Value:

@@ -16,7 +16,7 @@ class Argument(Struct, frozen=True):
 
 
 class Signature(Struct, frozen=True):
-    """A function takes its inputs and then its stores, and gives its outputs and then its stores."""
+    """A function takes its inputs and gives its outputs, each followed by its stores."""
 
     tokens: int
     inputs: tuple[Argument, ...]

@@ -36,9 +36,7 @@ def lower(step: Step, inputs: Mapping[str, Value]) -> tuple[Value, ...]:
     lowering = _lowering(step.op)
     assert lowering is not None
     if entry := find_entry(step.op):
-        absent = {spec.name: None for spec in entry.inputs}
-        defaults = {option.name: option.default for option in entry.options}
-        arguments = absent | defaults | step.attrs | dict(inputs)
+        arguments = entry.defaults | step.attrs | dict(inputs)
     else:
         arguments = _aten_arguments(step.attrs, inputs)
     try:

@@ -67,6 +67,7 @@ def latent_attention(
     position: Value,
     block_table: Value | None,
     indices: Value | None,
+    sinks: Value | None,
     scale: float,
 ) -> Value:
     _, tokens, heads, width = q.shape
@@ -80,7 +81,7 @@ def latent_attention(
     seen = _seen(position.to(INT) + arange(tokens), keys, is_causal=True)
     if indices:
         seen &= (total(indices.unsqueeze(-1).equals(keys), 2) > 0).unsqueeze(1)
-    mixed = einsum("bhts,bsr->bthr", _weights(scores * scale, seen), latent)
+    mixed = einsum("bhts,bsr->bthr", _weights(scores * scale, seen, sinks), latent)
     return einsum("bthr,hvr->bthv", mixed, expansion.narrow(1, plain, expansion.shape[1] - plain))
 
 

@@ -121,10 +121,11 @@ def _convolution(
     axes = zip(input.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
     sizes = ((size + 2 * p - d * (side - 1) - 1) // s + 1 for size, side, s, p, d in axes)
     shape, spatial = (input.shape[0], weight.shape[0], *sizes), ", ".join(map(str, range(rank)))
+    sides = [[side, side] for side in padding]
     y = define(
         f"stablehlo.convolution({input.name}, {weight.name}) "
         f"dim_numbers = [b, f, {spatial}]x[o, i, {spatial}]->[b, f, {spatial}], "
-        f"window = {{stride = {stride}, pad = {[[p, p] for p in padding]}, rhs_dilate = {dilation}}} "
+        f"window = {{stride = {stride}, pad = {sides}, rhs_dilate = {dilation}}} "
         f"{{batch_group_count = 1 : i64, feature_group_count = {groups} : i64}} "
         f": ({input.type}, {weight.type}) -> {shaped('tensor', shape, FLOAT)}",
         shape,
