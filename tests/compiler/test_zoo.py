@@ -1,7 +1,6 @@
 """A fixed sample of the zoo: types that each take another road through capture."""
 
 import pytest
-
 from tools.zoo import try_type
 
 

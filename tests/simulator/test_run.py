@@ -90,7 +90,7 @@ def test_quantised_weights_act_as_their_decoded_values(name, tmp_path):
 def test_narrow_caches_and_activations_round_but_stay_close(what, name, tmp_path):
     _, folder = build(tmp_path, "mistral", "plena", **{what: name})
     accuracy = verify(Machine(folder), str(tmp_path / "model"))
-    assert 1e-5 < accuracy.max_error
+    assert accuracy.max_error > 1e-5
     assert accuracy.kl < 0.02
 
 

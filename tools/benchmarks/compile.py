@@ -12,18 +12,19 @@ from tools.benchmarks.figures import Figure, best_seconds, timed
 IMPORT = ("-c", "import transformers.models.llama.modeling_llama")
 LLAMA = "llama-3.1-8b"
 _EXPORT = """
-import time, torch, transformers
+import json, time, torch, transformers
 from workbench.compiler import presets
 from workbench.compiler.capture.session import Session
-import json
-fields = presets()["llama-3.1-8b"].config
+session = Session("llama", json.dumps(presets()["llama-3.1-8b"].config), None, "all", None)
+config = transformers.AutoConfig.for_model(**presets()["llama-3.1-8b"].config)
 with torch.device("meta"):
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**fields))
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    tokens = torch.zeros(1, 512, dtype=torch.long)
 start = time.perf_counter()
-torch.export.export(model.eval(), (torch.zeros(1, 512, dtype=torch.long, device="meta"),), {"use_cache": False})
-session, middle = Session("llama", json.dumps(fields), None, "all", None), time.perf_counter()
 session.capture_symbolic("text")
-print((time.perf_counter() - middle) / (middle - start))
+middle = time.perf_counter()
+torch.export.export(model, (tokens,), {"use_cache": False})
+print((middle - start) / (time.perf_counter() - middle))
 """
 
 

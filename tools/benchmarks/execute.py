@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 import transformers
-
 from tools.benchmarks.figures import Figure, best_seconds
+
 from workbench.compiler import compile_model, presets
 from workbench.perf_counter.calibration import calibrate
 from workbench.simulator import simulate

@@ -18,7 +18,7 @@ class Fit(Struct, frozen=True):
 
 
 def largest_fit(total_bytes: Callable[[int], int], room_bytes: int) -> Fit:
-    """The size is 0 where not even 1 fits. Bytes grow about linearly, so the search interpolates."""
+    """The size is 0 where not even 1 fits. Bytes grow about linearly, so it interpolates."""
     refusals: dict[int, str] = {}
 
     @cache

@@ -85,7 +85,8 @@ def compile_model(
 
 def recompile(result: CompileResult, **changes: Any) -> CompileResult:
     """Compile a result's model again, as it was asked for but for `changes` to the keywords."""
-    return compile_model(result, **{"target": result.target} | asdict(result.requested) | changes)
+    keywords: dict[str, Any] = {"target": result.target, **asdict(result.requested), **changes}
+    return compile_model(result, **keywords)
 
 
 def recompile_phase(

@@ -1,7 +1,7 @@
 """Checks what a compile was asked for, and settles what was left open."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from msgspec.structs import replace
 
@@ -51,7 +51,7 @@ def requested(encode: Iterable[str] | Mapping[str, str], part: str, **others: An
         encode = [f"{glob}={name}" for glob, name in encode.items()]
     given = [encode] if isinstance(encode, str) else encode
     rules = tuple(f"{glob}={chosen.name}" for glob, chosen in map(_exception, given))
-    return Settings(encode=rules, **others | {"part": part})
+    return Settings(encode=rules, part=cast(Part, part), **others)
 
 
 def _exception(rule: str) -> tuple[str, Format]:

@@ -36,10 +36,13 @@ def _index(result: CompileResult, image: mmap.mmap) -> _Index:
     return _Index(FORMAT_VERSION, digest, samples)
 
 
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
 def write_index(result: CompileResult, folder: Path) -> None:
-    with (folder / IMAGE_FILE).open("rb") as file:
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
-            index = _index(result, image)
+    index = _index(result, _mapped(folder / IMAGE_FILE))
     (folder / IMAGE_INDEX_FILE).write_bytes(msgspec.json.encode(index) + b"\n")
 
 
@@ -83,8 +86,7 @@ def _map_file(result: CompileResult, folder: Path) -> tuple[mmap.mmap, list[str]
         written = msgspec.json.decode(text, type=_Index)
     except (WorkbenchError, ValueError, msgspec.DecodeError):
         raise foreign(f"{IMAGE_INDEX_FILE} is missing or damaged") from None
-    with path.open("rb") as file:
-        image = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    image = _mapped(path)
     found = _index(result, image)
     changed = [name for name, crc in found.samples.items() if written.samples.get(name) != crc]
     if written.regions_sha256 != found.regions_sha256:

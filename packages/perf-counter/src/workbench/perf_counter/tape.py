@@ -60,7 +60,7 @@ class Tape(TorchDispatchMode):
     """
 
     def __init__(self, root: torch.nn.Module | None = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._paths = {module: path for path, module in root.named_modules()} if root else {}
         self._stack = [""]
         self._storages: dict[int, StorageWeakRef] = {}
@@ -115,10 +115,10 @@ class Tape(TorchDispatchMode):
             torch_module.register_module_forward_pre_hook(self._enter_module),
             torch_module.register_module_forward_hook(self._leave_module, always_call=True),
         ]
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *exception: Any) -> None:
         for hook in self._hooks:
             hook.remove()
-        super().__exit__(*exception)
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]

@@ -65,7 +65,8 @@ def command(
         def compiled(size: int) -> CompileResult:
             progress(f"Trying a {searched} of {size:,}")
             chunk = min(prefill, size) if prefill and searched == "context" else prefill
-            return compile_model(first, prefill=chunk, **fixed | {searched: size})
+            settings: dict[str, Any] = fixed | {searched: size, "prefill": chunk}
+            return compile_model(first, **settings)
 
         room = device.memory.capacity - reserved
         fit = largest_fit(lambda size: compiled(size).total_bytes, room)
@@ -75,7 +76,9 @@ def command(
         "target": device.name,
         "searched": searched,
         "fits": bool(fit.size),
-        **{"batch": first.settings.batch, "context": first.settings.context, searched: fit.size},
+        "batch": first.settings.batch,
+        "context": first.settings.context,
+        searched: fit.size,
         "bytes": fit.bytes,
         "next_bytes": fit.next_bytes,
         "limit": fit.limit,

@@ -77,7 +77,7 @@ def _generate(
     shown = ""
     with ProgressDisplay("Reading the prompt") as progress:
         made = next(stream)
-        for made in stream if output is not OutputFormat.TEXT else ():  # noqa: B020
+        for made in stream if output is not OutputFormat.TEXT else ():
             progress("Generating", len(made.tokens) / count)
     if output is OutputFormat.TEXT:
         for made in chain([made], stream):  # noqa: B020

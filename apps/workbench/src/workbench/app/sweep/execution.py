@@ -88,11 +88,11 @@ def run_sweep(
         for future in as_completed([pool.submit(_evaluate_all, encoded, task) for task in tasks]):
             done = future.result()
             rows.update(done)
-            progress(what, len(rows) / len(points))
             with suppress(OSError):  # Without a journal the sweep still runs.
                 journal.parent.mkdir(parents=True, exist_ok=True)
                 with journal.open("a", encoding="utf-8") as file:
                     file.write(f"\n{json.dumps(done)}")
+            progress(what, len(rows) / len(points))
     except BrokenExecutor:
         raise WorkbenchError("a worker died; run the same command again to resume") from None
     with suppress(OSError):

@@ -111,7 +111,8 @@ class FunctionSeam(TorchFunctionMode):
         return [self._numbers(item) for item in data] if isinstance(data, list | tuple) else data
 
     def _new_tensor(self, like: torch.Tensor, data: Any, **options: Any) -> Any:
-        return self._literal(data, **{"dtype": like.dtype, "device": like.device} | options)
+        dtype, device = options.get("dtype") or like.dtype, options.get("device") or like.device
+        return self._literal(data, dtype, device)
 
     def _getitem(self, tensor: torch.Tensor, index: Any) -> Any:
         """A list as an index becomes a tensor on the same device, and loses its data likewise."""

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -52,11 +52,6 @@ def code_version() -> str:
         files += [Path(spec.origin).with_name(name)] if spec and spec.origin else []
     stats = [file.stat() for file in files]
     return str([(stat.st_size, stat.st_mtime_ns) for stat in stats])
-
-
-@lru_cache(maxsize=16)
-def _decoded(data: bytes, kind: type[T]) -> T:
-    return msgspec.msgpack.decode(data, type=kind)
 
 
 class Graphs:
@@ -107,8 +102,8 @@ class Graphs:
             entry = path.read_bytes()
             digest, data = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
             if digest == hashlib.sha256(key.digest() + data).digest():
-                return _decoded(data, kind)
+                return msgspec.msgpack.decode(data, type=kind)
         data = msgspec.msgpack.encode(make())
         with suppress(WorkbenchError), replacing_file(path) as staging:  # The cache is optional.
             staging.write_bytes(hashlib.sha256(key.digest() + data).digest() + data)
-        return _decoded(data, kind)
+        return msgspec.msgpack.decode(data, type=kind)

@@ -49,7 +49,7 @@ class MixerSeam:
         outer = project(inner.unflatten(0, top_k_index.shape), "down_proj")
         if getattr(module, "has_post_expert_norm", False):
             outer = module._apply_post_expert_norm(outer, top_k_index.reshape(-1))
-        weighted = outer.unflatten(0, top_k_index.shape) * top_k_weights[..., None]
+        weighted: torch.Tensor = outer.unflatten(0, top_k_index.shape) * top_k_weights[..., None]
         return weighted.sum(dim=1).to(hidden_states.dtype)
 
     def _causal_conv(

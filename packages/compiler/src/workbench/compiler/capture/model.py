@@ -124,8 +124,8 @@ class MetaModel:
         inner = getattr(self.module, "model", None)
         if getattr(self.config, "vision_config", None) is not None:
             for owner in (inner, self.module):
-                if hasattr(owner, "get_image_features"):
-                    return owner.get_image_features
+                if encoder := getattr(owner, "get_image_features", None):
+                    return encoder
         return self.module if self.module.main_input_name == "pixel_values" else None
 
     @cached_property

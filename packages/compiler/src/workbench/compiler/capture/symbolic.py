@@ -61,7 +61,8 @@ def generalise(small: tuple[Sizes, Trace], large: tuple[Sizes, Trace]) -> Templa
     if len(first) != len(second):
         return None
     found: dict[tuple[bytes, bytes], int] = {}
-    terms, holes, pieces = [], [], []
+    terms: list[Term] = []
+    holes, pieces = [], []
     for one, other in zip(first, second, strict=True):
         if one == other:
             pieces.append(one.replace(b"%", b"%%"))

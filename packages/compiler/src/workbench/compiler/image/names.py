@@ -32,7 +32,7 @@ class _Matching:
         }
 
     def groups(self, keys: list[str]) -> dict[str, list[tuple[str, str | None]]]:
-        """By the first weight that they make: checkpoint keys, each with its converter's pattern."""
+        """By the first weight that they make: checkpoint keys, with their merges' patterns."""
         from transformers import core_model_loading as loading
 
         renames = [t for t in self._transforms if isinstance(t, loading.WeightRenaming)]

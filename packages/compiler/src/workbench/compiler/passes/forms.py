@@ -60,11 +60,11 @@ def weight_forms(
     for pattern, _ in formats.exceptions:
         if not any(matches(name, pattern) for name in weights):
             raise WorkbenchError(
-                f"--encode {pattern!r} matches no weight; names look like {next(iter(weights), '')!r} "
-                "('workbench regions' lists all)"
+                f"--encode {pattern!r} matches no weight; names look like "
+                f"{next(iter(weights), '')!r} ('workbench regions' lists all)"
             )
     votes: dict[str, Counter[tuple[int, bool]]] = defaultdict(Counter)
-    used = set()
+    used: set[str] = set()
     for trace in traces:
         used |= trace.tensors.keys()
         for step in trace.steps:

@@ -141,7 +141,8 @@ def _is_half_turn(turned: Operand, x: Operand, context: Context) -> bool:
     negated = context.made_by(joined.inputs["tensors.0"], "aten.neg.default")
     half = x.view.shape[-1] // 2
     first, second = (Operand(x.tensor, x.view.narrow(-1, at, half)) for at in (0, half))
-    return bool(negated) and (negated.inputs["self"], joined.inputs["tensors.1"]) == (second, first)
+    halves = (negated and negated.inputs["self"], joined.inputs["tensors.1"])
+    return halves == (second, first)
 
 
 _PATTERNS: dict[str, tuple[Callable[[Step, Context], Step | None], ...]] = {

@@ -42,7 +42,7 @@ CAUSAL_CONV = Entry(
     outputs=(Tensor("y", "B, T, C", "x"),),
     constraints=(
         Constraint(
-            "state spans the kernel", lambda c: c.dilation > 0 and c.S == (c.K - 1) * c.dilation + 1
+            "state spans the kernel", lambda c: c.dilation > 0 and (c.K - 1) * c.dilation + 1 == c.S
         ),
         LENGTH_FITS,
     ),

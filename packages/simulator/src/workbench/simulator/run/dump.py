@@ -191,7 +191,7 @@ def compare_dump(machine: Machine, folder: Path, atol: float = 0, rtol: float = 
     checker = _Checker(folder, atol, rtol)
     previous, machine.observer = machine.observer, checker
     try:
-        for checker.pass_number, each in enumerate(index.passes):  # noqa: B020
+        for checker.pass_number, each in enumerate(index.passes):
             checker.waiting = {(v.kernel, v.direction, v.tensor): v for v in each.vectors}
             inputs = {name: read_array(_beside(folder, file)) for name, file in each.inputs.items()}
             machine.execute(each.phase, inputs)

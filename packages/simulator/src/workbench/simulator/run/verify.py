@@ -25,9 +25,9 @@ from workbench.simulator.run.text import encoder_tokens, feed, load_tokenizer, p
 
 SAMPLE_TEXT = (
     "The harbour town wakes early. Before the sun is up, the fishing boats have already left, and "
-    "the baker has lit her ovens. By eight o'clock the children are walking to school along the sea "
-    "wall, counting the gulls as they go. Nobody here is in a hurry, because the tide keeps its own "
-    "time, and everyone has learned to keep time with it."
+    "the baker has lit her ovens. By eight o'clock the children are walking to school along the "
+    "sea wall, counting the gulls as they go. Nobody here is in a hurry, because the tide keeps "
+    "its own time, and everyone has learned to keep time with it."
 )
 _SAMPLE_TOKENS = 48
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -75,11 +75,15 @@ def load_reference(result: CompileResult, model: str | None) -> Any:
         named = (json.loads(result.source.config).get("architectures") or [""])[0]
         generates = any(phase.name == "decode" for phase in result.phases)
         auto = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
-        chosen = getattr(transformers, named, None)
+        chosen: Any = getattr(transformers, named, None)
         chosen = chosen if getattr(chosen, "config_class", None) is type(config) else auto
         if result.requested.layers:
             config.get_text_config(decoder=True).num_hidden_layers = result.requested.layers
-        options = {"use_safetensors": True, "attn_implementation": "eager"}
+        options = {
+            "use_safetensors": True,
+            "attn_implementation": "eager",
+            "trust_remote_code": False,
+        }
         return chosen.from_pretrained(source, config=config, dtype=torch.float32, **options).eval()
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
