@@ -1,7 +1,9 @@
 """The filter by name that `--filter` and the TUI's `/` share."""
 
 from collections.abc import Iterable
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
+
+from workbench.app.table import Fold, members
 
 
 class Named(Protocol):
@@ -20,6 +22,14 @@ def matching(rows: Iterable[N], pattern: str) -> list[N]:
     longest = max(parts, key=len)
     likely = [row for row in rows if longest in row.name.lower()]
     return likely if len(parts) == 1 else [r for r in likely if _in_order(parts, r.name.lower())]
+
+
+def narrowed(rows: list[Any], pattern: str) -> list[Any]:
+    """`matching`, for the rows of a folded table."""
+    if not any(map(str.isdigit, pattern)):  # Then what holds for one layer holds for all.
+        return [row for row in rows if matching(members(row)[:1], pattern)]
+    kept = ((row, matching(members(row), pattern)) for row in rows)
+    return [Fold(row.pattern, left) if left[1:] else left[0] for row, left in kept if left]
 
 
 def _in_order(parts: list[str], name: str) -> bool:

@@ -72,6 +72,11 @@ class Fold:
     def name(self) -> str:
         return f"{self.pattern} ×{len(self.members):,}"
 
+    @property
+    def key(self) -> str:
+        """Tells it from another fold of the same pattern, and outlasts a recompile."""
+        return f"{self.pattern} {self.members[0].name}"
+
     @cached_property
     def names(self) -> frozenset[str]:
         return frozenset(member.name for member in self.members)
@@ -88,6 +93,10 @@ class Fold:
 def members(row: Any) -> list[Any]:
     """The rows that a row of a folded table stands for."""
     return row.members if isinstance(row, Fold) else [row]
+
+
+def names(row: Any) -> frozenset[str]:
+    return row.names if isinstance(row, Fold) else frozenset([row.name])
 
 
 def folded_name(name: str) -> str:

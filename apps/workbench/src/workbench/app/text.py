@@ -1,6 +1,7 @@
-"""Making any text safe to show, and measuring it in terminal cells."""
+"""Text for people: making any text safe to show, measuring it, and wording figures."""
 
 import re
+from collections.abc import Callable
 from unicodedata import combining, east_asian_width
 
 _MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&~$!#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
@@ -30,6 +31,20 @@ def show_shape(shape: tuple[int, ...]) -> str:
 
 def show_share(share: float) -> str:
     return f"{share:.1%}"
+
+
+def signed(show: Callable[[float], str], value: float) -> str:
+    return f"{'+' if value > 0 else '−'}{show(abs(value))}" if value else "0"
+
+
+def show_change(old: float | None, new: float | None) -> str:
+    """There is no percentage of zero: that is `added`, and its reverse `removed`."""
+    if old == new or old is None or new is None:
+        return ""
+    if not (old and new):
+        return "removed" if old else "added"
+    share = (new - old) / abs(old)
+    return signed(lambda size: f"{size:,.1%}" if size >= 0.0005 else "<0.1%", share)
 
 
 def counted(number: int, noun: str) -> str:

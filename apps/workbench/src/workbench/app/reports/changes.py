@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.app.table import Column, Table, members, number
-from workbench.app.text import counted, markdown_text, plain
+from workbench.app.text import counted, markdown_text, plain, show_change, signed
 from workbench.core.units import show_bytes, show_count, show_seconds
 from workbench.perf_counter.diff import Diff, OpChange, RegionChange, Total
 
@@ -33,27 +33,13 @@ class Line:
         return self.new - self.old
 
 
-def signed(show: Show, value: float) -> str:
-    return f"{'+' if value > 0 else '−'}{show(abs(value))}" if value else "0"
-
-
-def percent(old: float | None, new: float | None) -> str:
-    """There is no percentage of zero: that is `added`, and its reverse `removed`."""
-    if old == new or old is None or new is None:
-        return ""
-    if not (old and new):
-        return "removed" if old else "added"
-    share = (new - old) / abs(old)
-    return signed(lambda size: f"{size:,.1%}" if size >= 0.0005 else "<0.1%", share)
-
-
 def line_columns(show: Show) -> tuple[Column, ...]:
     return (
         Column("name", "name"),
         number("old", "old", show),
         number("new", "new", show),
         number("delta", "Δ", lambda delta: signed(show, delta)),
-        number("percent", "Δ%", str, read=lambda line: percent(line.old, line.new)),
+        number("percent", "Δ%", str, read=lambda line: show_change(line.old, line.new)),
         Column("why", "why"),
     )
 
@@ -148,7 +134,7 @@ def _totals_table(totals: dict[str, Total]) -> Table:
             show = SHOW_UNIT[total.unit]
             old, new = (None if value is None else show(value) for value in (total.old, total.new))
             delta = None if total.delta is None else signed(show, total.delta)
-            share = percent(total.old, total.new)
+            share = show_change(total.old, total.new)
             rows.append(
                 {"total": name, "old": old, "new": new, "Δ": delta, "Δ%": share, "is": total.basis}
             )
@@ -164,7 +150,7 @@ def _gates_table(diff: Diff) -> Table:
             {
                 "gate": f"{gate.metric}={gate.limit}",
                 "result": "passed" if gate.passed else "FAILED",
-                "change": f"{change} {percent(total.old, total.new)}".strip(),
+                "change": f"{change} {show_change(total.old, total.new)}".strip(),
             }
         )
     return Table([Column(key, key) for key in ("gate", "result", "change")], rows)
@@ -196,7 +182,7 @@ def headline(diff: Diff) -> str:
     hbm = diff.totals["hbm"]
     changed = diff.settings or diff.regions or diff.moved or diff.ops
     if hbm.delta:
-        words = f"HBM {signed(show_bytes, hbm.delta)} ({percent(hbm.old, hbm.new)})."
+        words = f"HBM {signed(show_bytes, hbm.delta)} ({show_change(hbm.old, hbm.new)})."
     else:
         words = "HBM use is unchanged." if changed else "The builds do not differ."
     words += f" {counted(len(diff.moved), 'region')} only moved." * bool(diff.moved)

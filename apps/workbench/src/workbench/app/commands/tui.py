@@ -1,0 +1,36 @@
+import sys
+from typing import Annotated
+
+from typer import Argument
+
+from workbench.app.cli.options import DEFAULT_TARGET, OpsFiles, Target
+from workbench.core.errors import WorkbenchError
+
+DEFAULT_MODEL = "smollm2-135m"
+
+
+def command(
+    sources: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[BUILD|MODEL]...",
+            help=f"Builds to open or models to compile; {DEFAULT_MODEL} by default. "
+            "The last two are compared.",
+        ),
+    ] = None,
+    target: Target = DEFAULT_TARGET,
+    ops: OpsFiles = None,
+) -> None:
+    """Browse builds: the result, the HBM map and the roofline, side by side."""
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise WorkbenchError(
+            "tui needs a terminal; in a script or a pipe, use 'workbench show', 'regions', "
+            "'buffers', 'ops' and 'diff'"
+        )
+    from workbench.app.tui.app import WorkbenchApp
+
+    app = WorkbenchApp(sources or [DEFAULT_MODEL], target, ops or ())
+    if error := app.run():
+        raise error
+    if app.return_code:
+        sys.exit(app.return_code)

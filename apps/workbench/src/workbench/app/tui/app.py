@@ -1,0 +1,210 @@
+"""The application: what each key does."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+from textual.app import App, SystemCommand
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+
+from workbench.app.builds import default_folder
+from workbench.app.reports.summary import summary_text
+from workbench.app.text import plain
+from workbench.app.tui import saving
+from workbench.app.tui.command_line import compile_command
+from workbench.app.tui.keys import KEYS
+from workbench.app.tui.loader import Loader
+from workbench.app.tui.main_screen import MainScreen
+from workbench.app.tui.palette import DARK, LIGHT
+from workbench.app.tui.session import Selection, Session
+from workbench.core.errors import WorkbenchError
+
+_WATCH_SECONDS = 1.0
+_ERROR_SECONDS = 12.0
+_ALWAYS = (
+    "quit",
+    "help",
+    "open",
+    "switch_theme",
+    "command_palette",
+    "focus_next",
+    "focus_previous",
+)
+
+
+class WorkbenchApp(App[WorkbenchError | None]):
+    """It exits with the error if what it was started on cannot be opened."""
+
+    TITLE = "workbench"
+    CSS_PATH = "app.tcss"
+    BINDINGS: ClassVar[list[BindingType]] = KEYS
+
+    def __init__(
+        self, sources: Sequence[str], target: str = "h200", ops_files: Sequence[Path] = ()
+    ) -> None:
+        super().__init__()
+        self.session = Session()
+        self._sources, self._target, self._ops_files = sources, target, ops_files
+        self._is_starting = True
+        for theme in (DARK, LIGHT):
+            self.register_theme(theme)
+        self.theme = DARK.name
+
+    def get_default_screen(self) -> Screen[None]:
+        self.main = main = MainScreen(self.session)
+        listeners = (main.report, self._on_error, main.builds.show_figures)
+        self.loader = Loader(self, self.session, self._ops_files, *listeners)
+        return main
+
+    def on_ready(self) -> None:
+        self.loader.open(self._sources, self._target)
+        self.set_interval(_WATCH_SECONDS, self._watch)
+
+    def _watch(self) -> None:
+        self.run_worker(self.loader.reload_changed, group="reload")  # type: ignore[arg-type]
+
+    def notify(self, message: str, **options: Any) -> None:  # type: ignore[override]
+        """Messages hold users' text, so none is markup."""
+        is_error = options.get("severity") == "error"
+        defaults = {"timeout": _ERROR_SECONDS} if is_error else {}
+        super().notify(plain(message), **defaults | options | {"markup": False})
+
+    def _on_error(self, error: WorkbenchError) -> None:
+        if self._is_starting and not self.session.builds:
+            self.exit(error)
+        else:
+            self.notify(str(error), severity="error")
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """The key bar and the palette offer only what passes this."""
+        session, main = self.session, self.main
+        if action in _ALWAYS or (action == "go_back" and self.loader.is_busy):
+            return True
+        if not session.builds:
+            return False
+        match action:
+            case "go_back":
+                is_narrowed = session.filter or session.selection.owner
+                return bool(main.pane.can_go_back() or main.is_maximised or is_narrowed)
+            case "compare" | "next_build" | "close_build":
+                return len(session.builds) > 1
+            case "next_phase":
+                return len(session.build.phases) > 1
+            case "what_if" | "copy_command":
+                return session.build.result.source.kind != "plena"
+            case "maximise":
+                return main.is_wide
+        return True
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        pane_keys = vars(type(self.main.pane)).get("BINDINGS", ()) if self.session.builds else ()
+        for owner, keys in ((self, KEYS), (self.main.pane, pane_keys)):
+            for key in keys:
+                if isinstance(key, Binding) and key.tooltip and key.action != "command_palette":
+                    if owner.check_action(key.action.partition("(")[0], ()):
+                        title = key.tooltip[0].upper() + key.tooltip[1:]
+                        run = partial(self.run_action, key.action, owner)
+                        yield SystemCommand(title, f"key: {self.get_key_display(key)}", run)
+
+    def action_go_back(self) -> None:
+        if self.loader.is_busy:
+            self._is_starting = False
+            self.loader.cancel()
+            self.notify("Cancelled")
+        elif self.main.pane.can_go_back():
+            self.main.pane.go_back()
+        elif self.main.is_maximised:
+            self.main.toggle_maximised()
+        elif self.session.filter:
+            self.session.set_filter("")
+        else:
+            self.session.select(Selection())
+        self.main.refresh_bindings()
+
+    def action_show_pane(self, index: int) -> None:
+        self.main.show_pane(self.main.panes[index])
+
+    def action_step_pane(self, step: int) -> None:
+        panes = self.main.panes
+        self.action_show_pane((panes.index(self.main.pane) + step) % len(panes))
+
+    def action_maximise(self) -> None:
+        self.main.toggle_maximised()
+
+    def action_next_phase(self) -> None:
+        self.session.next_phase()
+
+    def action_next_build(self) -> None:
+        self.session.show_next()
+
+    def action_close_build(self) -> None:
+        self.session.close()
+
+    def action_compare(self) -> None:
+        self.session.toggle_comparing()
+
+    def action_switch_theme(self) -> None:
+        self.theme = LIGHT.name if self.current_theme.dark else DARK.name
+
+    def action_filter(self) -> None:
+        hint = "part of a name; * is any text"
+        self._prompt("Filter", self.session.filter, hint, live=self.session.set_filter)
+
+    def action_what_if(self) -> None:
+        from workbench.app.tui.screens.what_if import WhatIf
+
+        self.push_screen(WhatIf(self.session.build.result, self.loader.what_if))
+
+    def action_open(self) -> None:
+        from workbench.app.tui.screens.picker import Picker
+
+        self.push_screen(Picker(self._open))
+
+    def _open(self, source: str) -> None:
+        self._is_starting = False
+        self.loader.open([source], self._target)
+
+    def action_save(self) -> None:
+        build = self.session.build
+
+        def save(path: str) -> str:
+            words = saving.save_build(build, path)
+            self.main.builds.show_figures()
+            return words
+
+        self._prompt("Save to", saving.unused(default_folder(build.result.model)), then=save)
+
+    def action_copy_command(self) -> None:
+        command = compile_command(self.session.build)
+        self.copy_to_clipboard(plain(command))
+        self.notify(command, title="Copied", timeout=_ERROR_SECONDS)
+
+    def action_export_table(self) -> None:
+        pane = self.main.pane
+        export = partial(saving.export_table, pane.as_table())
+        self._prompt("Export to", saving.unused(Path(f"{pane.table.id}.csv")), then=export)
+
+    def action_export_screen(self) -> None:
+        write = partial(saving.write_text, self.export_screenshot())
+        self._prompt("Export to", saving.unused(Path("workbench.svg")), then=write)
+
+    def action_info(self) -> None:
+        from workbench.app.tui.screens.reader import Reader
+
+        build = self.session.build
+        warnings = "".join(f"warning: {plain(warning)}\n\n" for warning in build.result.warnings)
+        self.push_screen(Reader("Build", warnings + summary_text(build.summary)))
+
+    def action_help(self) -> None:
+        from workbench.app.tui.screens.help_page import help_page
+        from workbench.app.tui.screens.reader import Reader
+
+        panes = sorted(self.main.panes, key=lambda pane: pane is not self.main.pane)
+        self.push_screen(Reader("Help", help_page(self, panes)))
+
+    def _prompt(self, label: str, value: str, hint: str = "", **callbacks: Any) -> None:
+        from workbench.app.tui.screens.prompt import Prompt
+
+        self.push_screen(Prompt(label, value, hint, **callbacks))

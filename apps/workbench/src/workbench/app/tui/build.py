@@ -1,0 +1,103 @@
+"""A build that is open, with the indexes that keep browsing it quick."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench.app.builds import open_build
+from workbench.app.measured import Measured, measured_seconds
+from workbench.app.reports.columns import REGION_COLUMNS, op_columns
+from workbench.app.reports.summary import summary
+from workbench.app.table import Table
+from workbench.core.build import build_folder
+from workbench.core.program import Kernel
+from workbench.core.result import CompileResult, Region
+
+if TYPE_CHECKING:
+    from workbench.perf_counter.diff import Metric
+
+Stamp = frozenset[tuple[str, int, int]]
+
+
+@dataclass(eq=False)
+class OpenBuild:
+    """`folder` is None until it is saved. `typed` is the model and target as the user gave them."""
+
+    result: CompileResult
+    folder: Path | None = None
+    typed: dict[str, str] = field(default_factory=dict)
+    stamp: Stamp = frozenset()
+    measured: Measured = field(default_factory=dict)
+    metrics: "dict[str, Metric | str]" = field(default_factory=dict)
+    """Filled in after the build is first shown, because simulating it takes a moment."""
+
+    @classmethod
+    def read(cls, path: Path) -> "OpenBuild":
+        folder = build_folder(path)
+        stamp = stamp_of(folder)  # Taken first, so that a change during the read is not missed.
+        return cls(open_build(path), folder, stamp=stamp, measured=measured_seconds(folder))
+
+    def indexed(self) -> "OpenBuild":
+        """Do the slow part of showing it now, while off the screen's thread."""
+        _ = self.summary, self.region_rows, self.kernel_rows, self.regions, self.offsets
+        _ = [getattr(row, "names", None) for row in self.region_rows]
+        return self
+
+    @property
+    def label(self) -> str:
+        return f"{self.result.model} on {self.result.target.name}"
+
+    @cached_property
+    def phases(self) -> list[str]:
+        return [phase.name for phase in self.result.phases]
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        return summary(self.result, self.phases)
+
+    @property
+    def total_bytes(self) -> int:
+        return int(self.summary["bytes"]["total"])
+
+    @property
+    def capacity_bytes(self) -> int:
+        return self.result.target.memory.capacity
+
+    @cached_property
+    def regions(self) -> dict[str, Region]:
+        return {region.name: region for region in self.result.regions}
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        return [region.offset for region in self.result.regions]
+
+    def region_at(self, address: int) -> Region | None:
+        index = bisect_right(self.offsets, address) - 1
+        region = self.result.regions[index] if index >= 0 else None
+        return region if region and address < region.end else None
+
+    @cached_property
+    def kernels(self) -> dict[str, list[Kernel]]:
+        """By phase. A phase that the build lacks has none."""
+        return defaultdict(list, {name: self.result.phase_kernels(name) for name in self.phases})
+
+    @cached_property
+    def region_rows(self) -> list[Any]:
+        return list(Table(REGION_COLUMNS, self.result.regions).folded().rows)
+
+    @cached_property
+    def kernel_rows(self) -> dict[str, list[Any]]:
+        tables = {name: Table(op_columns({}), self.kernels[name]) for name in self.phases}
+        return defaultdict(list, {name: list(t.folded().rows) for name, t in tables.items()})
+
+
+def stamp_of(folder: Path) -> Stamp:
+    """Changes whenever a file in the folder does."""
+    with suppress(OSError):
+        stats = ((path.name, path.stat()) for path in folder.glob("*.json"))
+        return frozenset((name, stat.st_mtime_ns, stat.st_size) for name, stat in stats)
+    return frozenset()

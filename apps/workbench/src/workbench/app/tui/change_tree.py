@@ -1,0 +1,53 @@
+"""The ranked changes between two builds, as rows that open."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.app.name_filter import matching
+from workbench.app.reports.changes import causes_text, op_lines, region_lines
+from workbench.core.units import show_bytes, show_seconds
+from workbench.perf_counter.diff import Diff
+
+
+@dataclass(frozen=True, eq=False)
+class ChangeRow:
+    name: str
+    old: float
+    new: float
+    show: Callable[[float], str]
+    why: str = ""
+    regions: frozenset[str] = frozenset()
+    kernels: frozenset[str] = frozenset()
+    members: Sequence["ChangeRow"] = ()
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+
+def change_rows(diff: Diff, phase: str, name_filter: str) -> list[ChangeRow]:
+    """The change in HBM and in the phase's time, each over its causes."""
+    hbm = diff.totals["hbm"]
+    regions = [
+        ChangeRow(line.name, line.old, line.new, show_bytes, line.why, regions=_names(changes))
+        for line, changes in region_lines(diff)
+        if matching(changes, name_filter)
+    ]
+    if (gaps := diff.totals["gaps"]).delta and not name_filter:
+        regions.append(ChangeRow("alignment gaps", gaps.old or 0, gaps.new or 0, show_bytes))
+    why = causes_text(diff.regions)
+    tops = [ChangeRow("HBM", hbm.old or 0, hbm.new or 0, show_bytes, why, members=regions)]
+    if time := diff.totals.get(f"{phase}.seconds"):
+        ops = [
+            ChangeRow(line.name, line.old, line.new, show_seconds, line.why, kernels=_names(group))
+            for line, group in op_lines(diff, phase)
+            if matching(group, name_filter)
+        ]
+        old, new = time.old or 0, time.new or 0
+        tops.append(ChangeRow(f"{phase} time", old, new, show_seconds, members=ops))
+    return tops
+
+
+def _names(changes: Sequence[Any]) -> frozenset[str]:
+    return frozenset(change.name for change in changes)

@@ -1,0 +1,49 @@
+"""What the details under a table say about a region, a buffer or a kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from workbench.app.reports.columns import REGION_COLUMNS, show_address
+from workbench.app.table import Column, Fold, members
+from workbench.app.text import show_shape, show_share
+from workbench.app.tui.widgets.map_cells import filled_parts
+from workbench.core.program import Buffer
+from workbench.core.result import Region
+from workbench.core.units import show_bytes
+
+Facts = list[tuple[str, str]]
+_REGION = {column.key: column for column in REGION_COLUMNS}
+
+
+def region_facts(row: Any) -> Facts:
+    """The regions of a fold share a shape and a form, so one of them gives the split of all."""
+    group: list[Region] = members(row)
+    first, size = group[0], _REGION["size"].value(row)
+    elements, *scales = (len(held) * len(group) for _, held in filled_parts(first))
+    padding = size - elements - sum(scales)
+    stored = first.form.layout.storage_shape(first.shape)
+    facts = [("", f"{first.kind} {show_shape(first.shape)}"), ("", first.format)]
+    facts += [("stored as", show_shape(stored))] * (stored != first.shape)
+    facts += [("", first.form.layout.describe()), ("elements", show_bytes(elements))]
+    facts += [("scales", show_bytes(sum(scales)))] * any(scales)
+    facts += [("padding", f"{show_bytes(padding)} ({show_share(padding / (size or 1))})")]
+    if isinstance(row, Fold):
+        return [*facts, ("each", show_bytes(first.size))]
+    return [*facts, ("at", f"{show_address(first.offset)}–{show_address(first.end)}")]
+
+
+def buffer_facts(buffer: Buffer) -> Facts:
+    return [
+        ("", f"{show_shape(buffer.shape)} {buffer.format}"),
+        ("size", show_bytes(buffer.size)),
+        ("at", show_address(buffer.offset)),
+        ("live", f"{buffer.first}–{buffer.last}"),
+    ]
+
+
+def kernel_facts(row: Any, columns: Sequence[Column], total_seconds: float) -> Facts:
+    """Every column, since a narrow table shows only some."""
+    kernel, seconds = members(row)[0], sum(kernel.seconds for kernel in members(row))
+    facts = [("", f"{kernel.op} {kernel.dtype}, {kernel.bound}-bound")]
+    facts += [("of total", show_share(seconds / total_seconds))] if total_seconds else []
+    return facts + [(c.title, c.text(row)) for c in columns if c.title and c.numeric]

@@ -1,0 +1,1 @@
+"""The three panes. Each reads the session, and writes its selection there."""

@@ -1,0 +1,141 @@
+"""The third pane: the roofline, and the kernels' counters."""
+
+from asyncio import to_thread
+from typing import ClassVar
+
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from workbench.app.name_filter import matching
+from workbench.app.reports.columns import op_columns
+from workbench.app.table import Table, names
+from workbench.app.tui.build import OpenBuild
+from workbench.app.tui.facts import kernel_facts
+from workbench.app.tui.panes.pane import Pane, marker, sized
+from workbench.app.tui.session import Session
+from workbench.app.tui.widgets.details import Details
+from workbench.app.tui.widgets.roofline_plot import RooflinePlot, Series
+from workbench.app.tui.widgets.row_list import RowList
+from workbench.core.program import Kernel
+from workbench.core.target import Target
+
+_WIDTHS = {
+    "seconds": 9,
+    "measured_seconds": 9,
+    "roofline_share": 12,
+    "intensity": 7,
+    "flops": 8,
+    "in_const_bytes": 10,
+    "in_bytes": 10,
+    "out_bytes": 10,
+    "hardware_flops": 9,
+    "bound": 8,
+    "achieved_flops": 14,
+    "achieved_bandwidth": 11,
+    "op": 17,
+}
+
+
+def _workload_kernels(target: Target) -> list[Kernel]:
+    from workbench.app.tui.workloads import workload_kernels  # The manifest loads slowly.
+
+    return workload_kernels(target)
+
+
+class RooflinePane(Pane):
+    TAB = "Roofline"
+    HELP_TEXT = (
+        "Each kernel at its intensity and its rate, under the target's roofs. A kernel with no "
+        "FLOPs is only in the table. Counters are exact and times modelled, unless they are "
+        "named measured. CLI twins: ops, manifest show."
+    )
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding(
+            "m",
+            "toggle_manifest",
+            "manifest",
+            id="roofline.manifest",
+            tooltip="show the manifest's ops at their workloads, or the build again",
+        )
+    ]
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.plot, self.details = RooflinePlot(session), Details(session)
+        self.ops = RowList(id="ops")
+        self.showing_manifest = False
+        self._workloads: tuple[Target, list[Kernel]] | None = None
+        self._columns = op_columns({})
+
+    def compose(self) -> ComposeResult:
+        yield from (self.plot, self.ops, self.details)
+
+    @property
+    def table(self) -> RowList:
+        return self.ops
+
+    def load(self) -> None:
+        session, build = self.session, self.session.build
+        self._columns = op_columns({} if self.showing_manifest else build.measured)
+        self.ops.columns = sized(self._columns, _WIDTHS)
+        self.ops.empty_text = (
+            "no kernel matches" if session.kernels else "this build has no kernels"
+        )
+        if self.showing_manifest:
+            self._load_manifest(build.result.target)
+            return
+        self.ops.show(session.kernel_rows())
+        self.plot.show(self._series(build), session.baseline and self._series(session.baseline))
+        self.set_titles(
+            f"3 Roofline · {session.phase}".strip(" ·"), "exact counters, modelled time"
+        )
+
+    def _series(self, build: OpenBuild) -> Series:
+        kernels = matching(build.kernels[self.session.phase], self.session.filter)
+        return Series(build.result.target, kernels, build.measured)
+
+    @work(exclusive=True)
+    async def _load_manifest(self, target: Target) -> None:
+        self.set_titles("3 Roofline · manifest workloads", "exact counters, modelled time")
+        if not self._workloads or self._workloads[0] != target:
+            self._workloads = (target, await to_thread(_workload_kernels, target))
+        if self.showing_manifest:
+            kernels = matching(self._workloads[1], self.session.filter)
+            self.ops.show(kernels)
+            self.plot.show(Series(target, kernels), None)
+            self.follow()
+
+    def follow(self) -> None:
+        lit, phases = self.session.selection, self.session.build.summary["phases"]
+        self.ops.light(marker(lit.kernels), follow=lit.owner is not self)
+        self.plot.redraw()
+        if (row := self.ops.row) is None:
+            self.details.show("")
+        else:
+            total = (
+                0 if self.showing_manifest else phases.get(self.session.phase, {}).get("seconds")
+            )
+            self.details.show(row.name, kernel_facts(row, self._columns, total or 0))
+
+    def can_go_back(self) -> bool:
+        return self.showing_manifest
+
+    def go_back(self) -> None:
+        self.action_toggle_manifest()
+
+    def action_toggle_manifest(self) -> None:
+        self.showing_manifest = not self.showing_manifest
+        self.load()
+        self.follow()
+        self.refresh_bindings()
+
+    def on_row_list_moved(self, moved: RowList.Moved) -> None:
+        self.session.select_kernels(names(moved.row), self)
+
+    def on_roofline_plot_picked(self, picked: RooflinePlot.Picked) -> None:
+        self.ops.focus()
+        self.session.select_kernels(picked.kernels, self.plot)
+
+    def as_table(self) -> Table:
+        return Table(self._columns, self.plot.series.kernels if self.plot.series else [])

@@ -1,0 +1,110 @@
+"""The form that changes a build's settings."""
+
+import re
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, VerticalScroll
+from textual.events import DescendantFocus
+from textual.suggester import SuggestFromList
+from textual.widgets import Input, Label, Static
+
+from workbench.app.text import plain
+from workbench.app.tui.screens.dialog import Dialog
+from workbench.app.tui.worker import LARGEST
+from workbench.core.errors import WorkbenchError
+from workbench.core.formats import FORMATS, parse_format
+from workbench.core.result import CompileResult
+from workbench.core.targets import builtin_targets, load_target
+
+_SIZE = re.compile(r"(\d{1,12})([km]?)", re.ASCII)
+_FORMAT_HINT = f"{', '.join(FORMATS)}; or with parameters, as in mxfp8:block=8."
+_HINTS = {
+    "target": "{targets}; or a TOML file.",
+    "batch": f"Sequences in a batch. '{LARGEST}' finds the most that fit.",
+    "context": f"Tokens per sequence, as in 32k. '{LARGEST}' finds the most that fit.",
+    "prefill": "Tokens per prefill pass.",
+    "weight_format": _FORMAT_HINT,
+    "kv_format": _FORMAT_HINT,
+    "activation_format": _FORMAT_HINT,
+    "encode": "Exceptions, with spaces between them, as in lm_head*=bf16.",
+}
+
+
+def _setting(name: str, text: str) -> Any:
+    """An empty field leaves the choice to the model or the target."""
+    if name == "encode":
+        return text.split()
+    if name == "target":
+        load_target(text)
+        return text
+    if not text:
+        return 1 if name == "batch" else None
+    if name.endswith("_format"):
+        return parse_format(text).name
+    if text.lower() == LARGEST and name != "prefill":
+        return LARGEST
+    if not (size := _SIZE.fullmatch(re.sub("[,_ ]", "", text.lower()))):
+        raise WorkbenchError(f"{name} must be a whole number, as in 32 or 8k, not {text!r}")
+    return int(size[1]) * {"": 1, "k": 1 << 10, "m": 1 << 20}[size[2]]
+
+
+class WhatIf(Dialog):
+    """A field shows what was asked for or, greyed, what was chosen in its absence."""
+
+    AUTO_FOCUS = "Input"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("down", "app.focus_next", priority=True),
+        Binding("up", "app.focus_previous", priority=True),
+    ]
+
+    def __init__(self, result: CompileResult, then: Callable[[dict[str, Any]], None]) -> None:
+        super().__init__()
+        self._result, self._then = result, then
+        self._targets = list(builtin_targets())
+        self._inputs = {name: self._input(name) for name in _HINTS}
+        self._given = {name: field.value for name, field in self._inputs.items()}
+        self._hint = Static(classes="hint", markup=False)
+
+    def _input(self, name: str) -> Input:
+        if name == "target":
+            asked, used, choices = self._result.target.name, "", self._targets
+        else:
+            asked, used = (
+                getattr(s, name) for s in (self._result.requested, self._result.settings)
+            )
+            choices = list(FORMATS) if name.endswith("_format") else []
+        value = " ".join(asked) if isinstance(asked, tuple) else str(asked or "")
+        suggester = SuggestFromList(choices)
+        return Input(plain(value), str(used or ""), id=name, suggester=suggester, compact=True)
+
+    def compose(self) -> ComposeResult:
+        with VerticalScroll(classes="box", can_focus=False) as box:
+            box.border_title = "What if"
+            box.border_subtitle = "↑↓ field · → complete · enter compile · esc close"
+            for name, field in self._inputs.items():
+                yield Horizontal(Label(name.replace("_", " ")), field, classes="field")
+            yield self._hint
+
+    def on_descendant_focus(self, event: DescendantFocus) -> None:
+        hint = _HINTS.get(event.widget.id or "", "").format(targets=", ".join(self._targets))
+        self._say(hint, is_error=False)
+
+    def on_input_submitted(self) -> None:
+        typed = {name: field.value.strip() for name, field in self._inputs.items()}
+        try:
+            changes = {k: _setting(k, text) for k, text in typed.items() if text != self._given[k]}
+            if changes.get("batch") == changes.get("context") == LARGEST:
+                raise WorkbenchError(f"only one of batch and context can be '{LARGEST}'")
+        except WorkbenchError as error:
+            self._say(str(error), is_error=True)
+            return
+        self.action_close()
+        if changes:
+            self._then(changes)
+
+    def _say(self, words: str, is_error: bool) -> None:
+        self._hint.update(plain(words))
+        self._hint.set_class(is_error, "wrong")

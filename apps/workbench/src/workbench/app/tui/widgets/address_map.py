@@ -1,0 +1,221 @@
+"""The address space to scale: a bar for the whole device, and a grid for a window on it."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
+
+from rich.style import Style
+from textual.events import Click, MouseEvent
+from textual.message import Message
+
+from workbench.app.name_filter import matching
+from workbench.app.tui.build import OpenBuild
+from workbench.app.tui.palette import GLYPHS
+from workbench.app.tui.session import Session
+from workbench.app.tui.widgets.canvas import Canvas
+from workbench.app.tui.widgets.grid import Grid, Line, fit, flow
+from workbench.app.tui.widgets.map_cells import Cell, sample
+from workbench.core.units import show_bytes
+
+_GUTTER = 7
+_ZOOM_STEP = 4
+_LEAST_WINDOW_BYTES = 64
+_LEAST_LABEL_CELLS = 6
+_MOST_MARKS = 4096
+"""Up to this many lit regions are marked even where they are too small to fill a cell."""
+
+
+class AddressMap(Canvas):
+    """While comparing, both builds are drawn through the same window."""
+
+    @dataclass
+    class Picked(Message):
+        address: int
+        enter: bool
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.zoomed: range | None = None
+        self.focus_address = 0
+        """Zooming keeps this in the middle."""
+        self.cells = lru_cache(maxsize=8)(sample)
+        self._rows = range(0)
+
+    @property
+    def builds(self) -> list[OpenBuild]:
+        return [build for build in (self.session.baseline, self.session.build) if build]
+
+    @property
+    def used_bytes(self) -> int:
+        return max(1, *(build.total_bytes for build in self.builds))
+
+    @property
+    def device_bytes(self) -> int:
+        return max(self.used_bytes, *(build.capacity_bytes for build in self.builds))
+
+    @property
+    def window(self) -> range:
+        return self.zoomed or range(self.used_bytes)
+
+    def look_at(self, window: range | None) -> None:
+        self.zoomed = None if window == range(self.used_bytes) else window
+        self.redraw()
+
+    def zoom(self, inwards: bool) -> None:
+        """Either way, it stops at the bytes in use before going past them."""
+        old = self.window.stop - self.window.start
+        new = max(old // _ZOOM_STEP, _LEAST_WINDOW_BYTES) if inwards else old * _ZOOM_STEP
+        if min(old, new) < self.used_bytes < max(old, new):
+            new = self.used_bytes
+        self._slide(self.focus_address - new // 2, min(new, self.device_bytes))
+
+    def pan(self, direction: int) -> None:
+        span = self.window.stop - self.window.start
+        self._slide(self.window.start + direction * span // 2, span)
+        self.focus_address = self.window.start + span // 2
+
+    def bring_into_view(self, address: int) -> None:
+        self.focus_address = address
+        if address not in self.window:
+            span = self.window.stop - self.window.start
+            self._slide(address - span // 2, span)
+
+    def _slide(self, start: int, span: int) -> None:
+        start = max(min(start, self.used_bytes - span), 0)
+        self.look_at(range(start, start + span))
+
+    def on_click(self, event: Click) -> None:
+        if (address := self._address_at(event)) is not None:
+            self.post_message(self.Picked(address, event.chain == 2))
+
+    def on_mouse_scroll_up(self, event: MouseEvent) -> None:
+        self.focus_address = self._address_at(event) or self.focus_address
+        self.zoom(inwards=True)
+
+    def on_mouse_scroll_down(self) -> None:
+        self.zoom(inwards=False)
+
+    def _address_at(self, event: MouseEvent) -> int | None:
+        if event.y not in self._rows or event.x < _GUTTER:
+            return None
+        width, span = self.size.width - _GUTTER, self.window.stop - self.window.start
+        index = (event.y - self._rows.start) * width + event.x - _GUTTER
+        return self.window.start + (2 * index + 1) * span // (2 * width * len(self._rows))
+
+    def draw(self, grid: Grid) -> None:
+        width, builds = max(grid.width - _GUTTER, 1), self.builds
+        legend_lines = 1 if grid.width > 70 else 2
+        each = (grid.height - legend_lines) // len(builds)
+        heading = 3 if each > 9 else 2 if each > 4 else 1
+        height, parts = max(each - heading, 1), set()
+        for index, build in enumerate(builds):
+            top = index * each
+            self._draw_device(grid, build, top, heading)
+            self._rows = range(top + heading, top + heading + height)
+            cells = self.cells(build, self.window, width * height)
+            self._draw_cells(grid, cells, width)
+            self._mark_small_regions(grid, build, cells, width)
+            parts |= {cell.part for cell in cells}
+        scale = (self.window.stop - self.window.start) / (width * height)
+        for y, line in enumerate(self._legend(parts, scale, grid.width)[:legend_lines]):
+            grid.write_line(0, self._rows.stop + y, line)
+
+    def _draw_device(self, grid: Grid, build: OpenBuild, top: int, lines: int) -> None:
+        colors, width = self.palette, max(grid.width - _GUTTER, 1)
+        name = "device" if len(self.builds) == 1 else ("old", "new")[build is self.session.build]
+        used = f"{show_bytes(build.total_bytes)} of {show_bytes(build.capacity_bytes)}"
+        share = f" ({build.total_bytes / build.capacity_bytes:.1%})"
+        grid.write(0, top, name, colors.strong)
+        if lines > 1:
+            style = colors.muted if build.summary["fits"] else colors.bad
+            grid.write_line(_GUTTER, top, [(used, colors.text), (share, style)])
+        y = top + (lines > 1)
+        for x, cell in enumerate(self.cells(build, range(self.device_bytes), width)):
+            glyph = {"free": "─", "beyond": " ", "overflow": "×"}.get(cell.part, "━")
+            grid.put(_GUTTER + x, y, glyph, colors.ink.get(cell.part, colors.faint))
+        if build.total_bytes * 2 * width < self.device_bytes:
+            grid.put(_GUTTER, y, "╸", colors.ink["weight"])
+        edge = min(build.capacity_bytes * width // self.device_bytes, width - 1)
+        grid.put(_GUTTER + edge, y, "┃", colors.strong)
+        if lines > 2 and self.zoomed:
+            first, last = (
+                a * width // self.device_bytes for a in (self.zoomed[0], self.zoomed[-1])
+            )
+            grid.write(_GUTTER + first, y + 1, "▔" * (last - first + 1), colors.muted)
+
+    def _draw_cells(self, grid: Grid, cells: list[Cell], width: int) -> None:
+        span, labelled = self.window.stop - self.window.start, set()
+        for row, y in enumerate(self._rows):
+            from_start = row * span // len(self._rows)
+            grid.write(0, y, self._axis_label(from_start).rjust(_GUTTER - 1), self.palette.muted)
+            x = _GUTTER
+            for _, group in groupby(cells[row * width :][:width], lambda c: (c.part, id(c.region))):
+                cell, *rest = group
+                glyph, fill, lettering = self._look(cell)
+                end = grid.write(x, y, glyph * (1 + len(rest)), fill)
+                if cell.region and end - x >= _LEAST_LABEL_CELLS and cell.part != "padding":
+                    name = _short_name(cell.region.name)
+                    if name not in labelled and (len(name) < end - x or end - x == width):
+                        grid.write(x, y, fit(f"{name} ", min(len(name) + 1, width)), lettering)
+                        labelled.add(name)
+                x = end
+
+    def _axis_label(self, from_start: int) -> str:
+        """Far from address 0, three digits cannot tell rows apart, so they count from the first."""
+        start, span = self.window.start, self.window.stop - self.window.start
+        if from_start and start > 4 * span:
+            return "+" + _short_size(from_start)
+        return _short_size(start + from_start)
+
+    def _look(self, cell: Cell) -> tuple[str, Style, Style]:
+        """A cell's glyph, its style, and the style of a name written over it."""
+        colors, session, region = self.palette, self.session, cell.region
+        if cell.part == "beyond":
+            return " ", colors.faint, colors.faint
+        if region and session.filter and not matching([region], session.filter):
+            return GLYPHS[cell.part], colors.faint, colors.faint
+        fills_window = region and 2 * region.size > self.window.stop - self.window.start
+        is_lit = region and region.name in session.selection.regions
+        if is_lit and cell.part not in ("padding", "scales") and not (self.zoomed and fills_window):
+            written = region and region.name in session.selection.written
+            return "w" if written else GLYPHS[cell.part], colors.lit_fill, colors.lit_label
+        styles = (table[cell.part][cell.shade] for table in (colors.fills, colors.labels))
+        return GLYPHS[cell.part], next(styles), next(styles)
+
+    def _mark_small_regions(
+        self, grid: Grid, build: OpenBuild, cells: list[Cell], width: int
+    ) -> None:
+        lit, span = self.session.selection.regions, self.window.stop - self.window.start
+        for name in lit if len(lit) <= _MOST_MARKS else ():
+            region = build.regions.get(name)
+            if region and region.offset in self.window and region.size * len(cells) < span:
+                index = (region.offset - self.window.start) * len(cells) // span
+                under = cells[index]
+                if not (under.region and under.region.name in lit):
+                    style = self._look(under)[1] + self.palette.lit
+                    grid.put(_GUTTER + index % width, self._rows[index // width], "▌", style)
+
+    def _legend(self, parts: set[str], scale: float, width: int) -> list[Line]:
+        colors, selection = self.palette, self.session.selection
+        items: list[Line] = [
+            [(glyph, colors.fills[part][0]), (f" {part}", colors.muted)]
+            for part, glyph in GLYPHS.items()
+            if part in parts
+        ]
+        if selection.regions:
+            items.append([(" ", colors.lit_fill), (" selected", colors.muted)])
+        if selection.written:
+            items.append([("w", colors.lit_label), (" written", colors.muted)])
+        return flow([*items, [(f"cell = {show_bytes(scale)}", colors.muted)]], width)
+
+
+def _short_name(name: str) -> str:
+    """`model.layers.3.mlp.up_proj.weight` is `3.up_proj`."""
+    *path, last = name.removesuffix(".weight").split(".")
+    return ".".join([*filter(str.isdecimal, path), last])
+
+
+def _short_size(size_bytes: int) -> str:
+    number, unit = show_bytes(size_bytes).split()
+    return re.sub(r"\.0*$", "", number[:4]) + unit[0].replace("B", "")

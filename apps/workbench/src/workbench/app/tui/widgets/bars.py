@@ -1,0 +1,120 @@
+"""The lines above and below the panes, and what stands in for the panes until a build opens."""
+
+from time import monotonic
+
+from textual.events import Click
+
+from workbench.app.tui.session import Session
+from workbench.app.tui.widgets.canvas import Canvas
+from workbench.app.tui.widgets.grid import Grid, Line, bar, fit
+
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_FRAME_SECONDS = 0.1
+
+
+class Buttons(Canvas):
+    """A line whose pieces run an action when clicked."""
+
+    needs_build = False
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.keys_at: list[tuple[range, str]] = []
+
+    def button(self, grid: Grid, x: int, key: str, spans: Line) -> int:
+        end = grid.write_line(x, 0, spans)
+        self.keys_at.append((range(x, end), key))
+        return end
+
+    def on_click(self, event: Click) -> None:
+        for columns, key in self.keys_at:
+            if event.x in columns:
+                self.app.simulate_key(key)
+
+
+class TitleBar(Buttons):
+    """The build, the filter, and a tab for each pane."""
+
+    tabs: tuple[str, ...] = ()
+    active = 0
+
+    def draw(self, grid: Grid) -> None:
+        colors, session, self.keys_at = self.palette, self.session, []
+        x = grid.write(0, 0, " workbench ", colors.cursor) + 1
+        if not session.builds:
+            return
+        tabs = [f" {number} {name} " for number, name in enumerate(self.tabs, 1)]
+        start = grid.width - sum(map(len, tabs))
+        searched = f"  /{session.filter}" * bool(session.filter)
+        label = fit(session.build.label, start - x - len(searched) - 1).rstrip()
+        grid.write_line(x, 0, [(label, colors.strong), (searched, colors.lit)])
+        for index, tab in enumerate(tabs):
+            style = colors.cursor if index == self.active else colors.muted
+            start = self.button(grid, start, str(index + 1), [(tab, style)])
+
+
+class KeyBar(Buttons):
+    """The keys that work now. Three keep their place when others do not fit."""
+
+    _PINNED = ("w", "question_mark", "q")
+
+    def on_mount(self) -> None:
+        self.screen.bindings_updated_signal.subscribe(self, lambda _: self.redraw(), immediate=True)
+
+    def draw(self, grid: Grid) -> None:
+        colors, self.keys_at = self.palette, []
+        spans: dict[str, Line] = {}
+        for key, (_, binding, enabled, _) in self.screen.active_bindings.items():
+            if binding.show and enabled:
+                name = self.app.get_key_display(binding)
+                spans[key] = [(f" {name} ", colors.lit), (f"{binding.description} ", colors.text)]
+        widths = {key: sum(len(text) for text, _ in line) for key, line in spans.items()}
+        pinned = [key for key in self._PINNED if key in spans]
+        x, limit = 0, grid.width - sum(widths[key] for key in pinned)
+        for key, line in spans.items():
+            if key not in pinned and x + widths[key] <= limit:
+                x = self.button(grid, x, key, line)
+        for key in pinned:
+            limit = self.button(grid, limit, key, spans[key])
+
+
+class StatusLine(Canvas):
+    """What is being done in the background."""
+
+    needs_build = False
+    task_name = step = ""
+    share: float | None = None
+    _started = 0.0
+
+    def on_mount(self) -> None:
+        self._timer = self.set_interval(_FRAME_SECONDS, self.redraw, pause=True)
+
+    def report(self, task_name: str, step: str = "", share: float | None = None) -> None:
+        """An empty name says that nothing is running."""
+        if task_name != self.task_name:
+            self._started = monotonic()
+            (self._timer.resume if task_name else self._timer.pause)()
+        self.task_name, self.step, self.share = task_name, step, share
+        self.redraw()
+
+    def spans(self) -> tuple[Line, Line]:
+        colors, elapsed = self.palette, monotonic() - self._started
+        spinner = _SPINNER[int(elapsed / _FRAME_SECONDS) % len(_SPINNER)]
+        done = "" if self.share is None else f" {bar(self.share, 12):<12} {self.share:.0%}"
+        task = [(f" {spinner} ", colors.lit), (self.task_name, colors.strong)]
+        step = [(f"  {self.step}", colors.muted), (done, colors.primary)]
+        return task, [*step, (f"  {elapsed:.0f} s ", colors.muted)]
+
+    def draw(self, grid: Grid) -> None:
+        task, step = self.spans()
+        grid.write_line(0, 0, task + step)
+
+
+class Splash(StatusLine):
+    """The same in the middle of the screen, while there is nothing else to show."""
+
+    def draw(self, grid: Grid) -> None:
+        idle = [("No build is open. Press o to open one.", self.palette.muted)]
+        for row, line in enumerate(self.spans() if self.task_name else [idle]):
+            width = sum(len(text) for text, _ in line)
+            grid.write_line(max((grid.width - width) // 2, 0), grid.height // 2 - 2 + 2 * row, line)

@@ -1,0 +1,30 @@
+"""A few lines on the row that the cursor is on."""
+
+from collections.abc import Iterable
+
+from workbench.app.tui.widgets.canvas import Canvas
+from workbench.app.tui.widgets.grid import Grid, fit, flow
+
+
+class Details(Canvas):
+    """A title, then labelled facts. Where they do not all fit beside it, the title gives way."""
+
+    _title = ""
+    _facts: tuple[tuple[str, str], ...] = ()
+
+    def show(self, title: str, facts: Iterable[tuple[str, str]] = ()) -> None:
+        if (title, facts := tuple(facts)) != (self._title, self._facts):
+            self._title, self._facts = title, facts
+            self.redraw()
+
+    def draw(self, grid: Grid) -> None:
+        colors = self.palette
+        items = (
+            [(f"{label} " if label else "", colors.muted), (value, colors.text)]
+            for label, value in self._facts
+        )
+        lines = flow(items, grid.width)
+        if len(lines) < grid.height:
+            lines.insert(0, [(fit(self._title, grid.width), colors.strong)])
+        for y, line in enumerate(lines):
+            grid.write_line(0, y, line)

@@ -1,0 +1,113 @@
+"""A rectangle of styled cells to draw on."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
+
+from rich.cells import cell_len, set_cell_size
+from rich.segment import Segment
+from rich.style import Style
+from textual.strip import Strip
+
+from workbench.app.text import plain
+
+Span = tuple[str, Style]
+Line = list[Span]
+_BLANK = (" ", Style())
+_DOT_BITS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))
+_BRAILLE = 0x2800
+
+
+class Grid:
+    """Whatever falls outside it is dropped, so a drawing needs no care for small sizes."""
+
+    def __init__(self, width: int, height: int) -> None:
+        self.width, self.height = width, height
+        self._rows = [[_BLANK] * width for _ in range(height)]
+
+    def put(self, x: int, y: int, glyph: str, style: Style) -> None:
+        if 0 <= x < self.width and 0 <= y < self.height:
+            self._rows[y][x] = (glyph, style)
+
+    def write(self, x: int, y: int, text: str, style: Style) -> int:
+        """Write any text, and return the column after it."""
+        for glyph in plain(text):
+            cells = 1 if glyph.isascii() else cell_len(glyph)
+            if cells:
+                self.put(x, y, glyph, style)
+            if cells == 2:
+                self.put(x + 1, y, "", style)
+            x += cells
+        return x
+
+    def write_line(self, x: int, y: int, spans: Iterable[Span]) -> int:
+        for text, style in spans:
+            x = self.write(x, y, text, style)
+        return x
+
+    def dot(self, x: float, y: float, style: Style) -> None:
+        """Set one braille dot, of the two by four in a cell, at fractional coordinates."""
+        if 0 <= x < self.width and 0 <= y < self.height:
+            there = ord(self._rows[int(y)][int(x)][0] or " ")
+            dots = there if there >> 8 == _BRAILLE >> 8 else _BRAILLE
+            self.put(int(x), int(y), chr(dots | _DOT_BITS[int(y % 1 * 4)][int(x % 1 * 2)]), style)
+
+    def strips(self, base: Style) -> list[Strip]:
+        def segments(row: list[Span]) -> Iterable[Segment]:
+            for style, run in groupby(row, itemgetter(1)):
+                yield Segment("".join(map(itemgetter(0), run)), base + style)
+
+        return [Strip(segments(row)).adjust_cell_length(self.width, base) for row in self._rows]
+
+
+def fit(text: str, width: int) -> str:
+    """Exactly `width` cells. A name's end says the most, so it is the start that is cut."""
+    text = plain(text)
+    if cell_len(text) > width > 0:
+        text = "…" + set_cell_size(text[::-1], width - 1)[::-1]
+    return set_cell_size(text, max(width, 0))
+
+
+def fit_name(name: str, width: int) -> str:
+    """`fit` for a dotted name: it drops whole parts first, and keeps a layer's index."""
+    if cell_len(name) <= width or ": " in name:
+        return fit(name, width)
+    *path, last = re.sub(r"\.weight(?= ×|$)", "", name).split(".")
+    dropped = "…"
+    while path and cell_len(dropped + ".".join([*path, last])) > width:
+        if (part := path.pop(0)).isdecimal():
+            dropped += f"{part}…"
+    return fit(dropped + ".".join([*path, last]), width)
+
+
+def flow(items: Iterable[Line], width: int, gap: str = "  ") -> list[Line]:
+    """Lay items out in lines, like words."""
+    lines: list[Line] = []
+    used = width
+    for item in items:
+        size = sum(cell_len(text) for text, _ in item)
+        if not lines or used + len(gap) + size > width:
+            lines.append(list(item))
+            used = size
+        else:
+            lines[-1] += [(gap, Style()), *item]
+            used += len(gap) + size
+    return lines
+
+
+def wrapped(text: str, style: Style, width: int) -> list[Line]:
+    """Text in lines, broken after its commas where it has any."""
+    parts = text.replace(", ", ",\n").split("\n") if ", " in text else text.split()
+    return flow(([(part, style)] for part in parts), width, " ")
+
+
+def bar(share: float, width: int) -> str:
+    """A bar in eighths of a cell. Anything above zero shows."""
+    eighths = max(round(share * width * 8), share > 0) if width > 0 else 0
+    return "█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip()
+
+
+def column_glyph(share: float) -> str:
+    """A cell that is filled from below by a share of its height."""
+    return " ▁▂▃▄▅▆▇█"[min(max(round(share * 8), share > 0), 8)]

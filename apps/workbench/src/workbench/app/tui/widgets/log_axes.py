@@ -1,0 +1,67 @@
+"""Log-log axes on a grid of cells."""
+
+from dataclasses import dataclass
+from math import ceil, floor, log10
+
+from rich.style import Style
+
+from workbench.app.tui.widgets.grid import Grid
+from workbench.core.units import show_count
+
+GUTTER = 6
+Pair = tuple[float, float]
+
+
+def _tick(power: int) -> str:
+    return f"{10.0**power:g}" if power < 3 else show_count(10**power).replace(".00 ", "")
+
+
+@dataclass(frozen=True)
+class LogAxes:
+    """The plot takes all of `width` by `height` but a gutter, a top line and two bottom lines."""
+
+    width: int
+    height: int
+    x_range: Pair
+    y_range: Pair
+
+    @property
+    def bottom(self) -> int:
+        return max(self.height - 2, 2)
+
+    def place(self, x: float, y: float) -> Pair:
+        """A point's position, in fractions of cells."""
+        across, up = (
+            log10(value / low) / log10(high / low)
+            for value, (low, high) in ((x, self.x_range), (y, self.y_range))
+        )
+        columns, rows = max(self.width - GUTTER, 1) - 0.01, self.bottom - 1.01
+        return GUTTER + across * columns, 1 + (1 - up) * rows
+
+    def line(self, grid: Grid, start: Pair, end: Pair, style: Style, spacing: int = 1) -> None:
+        """A line between two data points, with a dot every `spacing` dots."""
+        (x0, y0), (x1, y1) = self.place(*start), self.place(*end)
+        steps = ceil(max(abs(x1 - x0) * 2, abs(y1 - y0) * 4, 1))
+        for step in range(0, steps + 1, spacing):
+            x, y = x0 + (x1 - x0) * step / steps, y0 + (y1 - y0) * step / steps
+            if x >= GUTTER and 1 <= y < self.bottom:
+                grid.dot(x, y, style)
+
+    def draw(self, grid: Grid, lines: Style, labels: Style) -> None:
+        """The frame, with a tick at each power of ten that there is room to label."""
+        for y in range(1, self.bottom):
+            grid.put(GUTTER - 1, y, "│", lines)
+        grid.write(GUTTER - 1, self.bottom, "└" + "─" * self.width, lines)
+        free_x = 0
+        for power in _powers(self.x_range):
+            x, text = int(self.place(10.0**power, self.y_range[0])[0]), _tick(power)
+            grid.put(x, self.bottom, "┬", lines)
+            if (left := min(x - len(text) // 2, self.width - len(text))) >= free_x:
+                free_x = grid.write(left, self.bottom + 1, text, labels) + 1
+        for power in _powers(self.y_range):
+            y = int(self.place(self.x_range[0], 10.0**power)[1])
+            grid.write_line(0, y, [(_tick(power).rjust(GUTTER - 1), labels), ("┤", lines)])
+
+
+def _powers(limits: Pair) -> range:
+    return range(ceil(log10(limits[0]) - 1e-9), floor(log10(limits[1]) + 1e-9) + 1)

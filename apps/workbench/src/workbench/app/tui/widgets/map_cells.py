@@ -1,0 +1,55 @@
+"""Which part of which region lies under each cell of a map."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from workbench.app.tui.build import OpenBuild
+from workbench.core.layout import Extent, Section, WeightForm, extent
+from workbench.core.result import Region
+
+
+class Cell(NamedTuple):
+    """`part` is a key of `palette.GLYPHS`. Neighbouring regions differ in `shade`."""
+
+    part: str
+    region: Region | None
+    shade: int
+
+
+def _sections(stored: Extent) -> tuple[Section, ...]:
+    return stored.elements, stored.scales, stored.zero_points, stored.tensor_scale
+
+
+@lru_cache(maxsize=4096)
+def filled_parts(region: Region) -> list[tuple[str, range]]:
+    """The bytes of a region that hold data. Tile padding counts as the end of its section."""
+    stored = extent(region.shape, region.form)
+    tight = extent(region.form.layout.matrix_shape(region.shape), WeightForm(region.form.format))
+    parts = (region.kind, "scales", "scales", "scales")
+    return [
+        (part, range(where.offset, where.offset + held.size))
+        for part, where, held in zip(parts, _sections(stored), _sections(tight), strict=True)
+    ]
+
+
+def sample(build: OpenBuild, window: range, count: int) -> list[Cell]:
+    """What lies at the middle of each of `count` equal slices of a window of addresses."""
+    cells: list[Cell] = []
+    span, shade, previous = window.stop - window.start, 0, None
+    for index in range(count):
+        address = window.start + (2 * index + 1) * span // (2 * count)
+        region = build.region_at(address)
+        if region is None:
+            part = "gap" if address < build.total_bytes else "free"
+        else:
+            inside = address - region.offset
+            part = next((name for name, held in filled_parts(region) if inside in held), "padding")
+            if region.size * count < span:  # It shares the cell, so only its kind is telling.
+                part = "padding" if part == "padding" else region.kind
+            elif region is not previous:
+                shade ^= 1
+        if address >= build.capacity_bytes:
+            part = "overflow" if address < build.total_bytes else "beyond"
+        cells.append(Cell(part, region, shade))
+        previous = region
+    return cells

@@ -1,0 +1,143 @@
+"""The open builds, and the present one at a glance."""
+
+from collections.abc import Callable
+
+from textual.events import Click
+from textual.geometry import Size
+
+from workbench.app.reports.summary import formats_text, sizes_text, verdict
+from workbench.app.text import counted, show_change
+from workbench.app.tui.build import OpenBuild
+from workbench.app.tui.widgets.canvas import Canvas
+from workbench.app.tui.widgets.grid import Grid, Line, bar, fit, wrapped
+from workbench.core.result import KINDS
+from workbench.core.units import show_bytes, show_count, show_seconds
+
+_TWO_COLUMNS_FROM = 74
+_MOST_BUILDS = 4
+_LABEL_CELLS, _VALUE_CELLS = 12, 11
+_SIMULATED = (
+    ("ttft_seconds", "first token", show_seconds),
+    ("tpot_seconds", "per token", show_seconds),
+    ("tokens_per_second", "tokens/s", show_count),
+)
+Figure = Callable[[OpenBuild], float | None]
+
+
+class Overview(Canvas):
+    """While comparing, each figure that changed has its change beside it."""
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return max(map(len, self._columns(width))) if self.session.builds else 0
+
+    def draw(self, grid: Grid) -> None:
+        for column, lines in enumerate(self._columns(grid.width)):
+            for y, line in enumerate(lines):
+                grid.write_line(column * (grid.width // 2 + 1), y, line)
+
+    def on_click(self, event: Click) -> None:
+        if event.y < len(listed := self._listed()):
+            self.session.show(listed[event.y])
+
+    def _columns(self, width: int) -> list[list[Line]]:
+        if width < _TWO_COLUMNS_FROM:
+            blocks = (self._builds(width), self._facts(width), self._bytes(width))
+            return [[line for block in blocks for line in (*block, [])] + self._times()]
+        half = width // 2 - 1
+        return [[*self._builds(half), [], *self._facts(half)], self._bytes(half) + self._times()]
+
+    def _listed(self) -> list[OpenBuild]:
+        builds = self.session.builds
+        end = max(builds.index(self.session.build) + 1, _MOST_BUILDS)
+        return builds[end - _MOST_BUILDS : end]
+
+    def _builds(self, width: int) -> list[Line]:
+        colors, lines = self.palette, []
+        for build in self._listed():
+            is_shown, fits = build is self.session.build, build.summary["fits"]
+            sign = "● " if is_shown else "○ " if build is self.session.baseline else "  "
+            name = f"{build.folder.name} · {build.result.target.name}" if build.folder else ""
+            lines.append(
+                [
+                    (sign, colors.primary),
+                    (
+                        fit(name or f"{build.label} *", width - 15),
+                        colors.strong if is_shown else colors.muted,
+                    ),
+                    (f"{show_bytes(build.total_bytes):>11} ", colors.muted),
+                    ("✓", colors.good) if fits else ("✗", colors.bad),
+                ]
+            )
+        return lines
+
+    def _facts(self, width: int) -> list[Line]:
+        colors, build = self.palette, self.session.build
+        result, fits = build.result, build.summary["fits"]
+        said = verdict(build.total_bytes, build.capacity_bytes)
+        params = f"{show_count(result.params)} parameters"
+        if result.active_params != result.params:
+            params += f", {show_count(result.active_params)} active"
+        lines = wrapped(said[0].upper() + said[1:], colors.good if fits else colors.bad, width)
+        if not fits and result.kernels:
+            lines += wrapped(_advice(build), colors.lit, width)
+        for text in (sizes_text(result.settings), formats_text(result.settings), params):
+            lines += wrapped(text, colors.text, width)
+        if result.warnings:
+            lines.append([(f"! {counted(len(result.warnings), 'warning')}: press i", colors.lit)])
+        return lines
+
+    def _bytes(self, width: int) -> list[Line]:
+        colors, build = self.palette, self.session.build
+        sizes: dict[str, Figure] = {kind: _bytes_of(kind) for kind in KINDS}
+        sizes["padding"] = lambda each: int(each.summary["padding_bytes"])
+        lines = [[("memory", colors.strong), (" exact", colors.muted)]]
+        for part, size in sizes.items():
+            if size(build) or (self.session.baseline and size(self.session.baseline)):
+                share = (size(build) or 0) / max(build.total_bytes, 1)
+                drawn = bar(share, width - _LABEL_CELLS - _VALUE_CELLS - 2)
+                lines.append(self._figure(part, size, show_bytes, [(drawn, colors.ink[part])]))
+        return lines
+
+    def _times(self) -> list[Line]:
+        colors, build = self.palette, self.session.build
+        regime = build.metrics.get("regime")
+        lines = [[("time", colors.strong), (" modelled", colors.muted)]]
+        lines[0] += [(" · regime ", colors.muted), (str(regime), colors.text)] * bool(regime)
+        for name, phase in build.summary["phases"].items():
+            bound = [(f"{phase['bound']}-bound", colors.muted)]
+            lines.append(self._figure(name, _seconds_of(name), show_seconds, bound))
+        for key, label, show in _SIMULATED:
+            if key in build.metrics:
+                lines.append(self._figure(label, _metric(key), show, [("simulated", colors.muted)]))
+        return lines
+
+    def _figure(self, label: str, figure: Figure, show: Callable[[float], str], rest: Line) -> Line:
+        colors, baseline = self.palette, self.session.baseline
+        new, old = figure(self.session.build) or 0, baseline and figure(baseline)
+        if baseline:
+            is_better = (new > (old or 0)) == (label == "tokens/s")
+            rest = [(show_change(old, new), colors.good if is_better else colors.bad)]
+        value = f"{show(new):>{_VALUE_CELLS}}  "
+        return [(fit(label, _LABEL_CELLS), colors.muted), (value, colors.text), *rest]
+
+
+def _bytes_of(kind: str) -> Figure:
+    return lambda build: int(build.summary["bytes"][kind])
+
+
+def _seconds_of(phase: str) -> Figure:
+    return lambda build: build.summary["phases"].get(phase, {}).get("seconds")
+
+
+def _metric(key: str) -> Figure:
+    return lambda build: getattr(build.metrics.get(key), "value", None)
+
+
+def _advice(build: OpenBuild) -> str:
+    """The settings that govern the kind that has to shrink."""
+    sizes = build.summary["bytes"]
+    if sizes["weight"] > build.capacity_bytes:
+        return "The weights alone are too large: press w for another weight format or target."
+    if sizes["activation"] > sizes["kv"] + sizes["state"]:
+        return "Activations are too large: press w for a smaller prefill or batch."
+    return "The cache is too large: press w for a smaller context or batch or kv format."

@@ -1,0 +1,154 @@
+"""The roofline: a roof for each peak rate, and the kernels under it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from textual.events import Click
+from textual.message import Message
+
+from workbench.app.measured import Measured
+from workbench.app.reports.columns import show_intensity
+from workbench.app.tui.widgets.canvas import Canvas
+from workbench.app.tui.widgets.grid import Grid, Line
+from workbench.app.tui.widgets.log_axes import GUTTER, LogAxes, Pair
+from workbench.core.dtypes import dtype
+from workbench.core.program import Kernel
+from workbench.core.target import Target
+from workbench.core.units import show_count
+
+_SIZES = ((0.2, "◉"), (0.02, "●"), (0.0, "•"))
+"""The glyph for a point that takes at least this share of the time."""
+
+
+@dataclass
+class Series:
+    """Kernels on a target. One that was measured is placed at the rate that it achieved."""
+
+    target: Target
+    kernels: Sequence[Kernel]
+    measured: Measured = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.points: dict[str, Pair] = {}
+        self.seconds: dict[str, float] = {}
+        for kernel in self.kernels:
+            seconds = self.measured.get((kernel.phase, kernel.name), kernel.seconds)
+            self.seconds[kernel.name] = seconds
+            if kernel.flops and kernel.intensity and seconds:
+                self.points[kernel.name] = (kernel.intensity, kernel.flops / seconds)
+
+    def roofs(self) -> dict[float, list[str]]:
+        """The dtypes at each peak rate, highest first."""
+        by_rate = defaultdict(list)
+        for name, rate in self.target.compute.peak.items():
+            by_rate[rate].append(dtype(name).alias or name)
+        return dict(sorted(by_rate.items(), reverse=True))
+
+    def main_peak(self) -> float:
+        """The peak rate that applies to the most work."""
+        work = dict.fromkeys(self.target.compute.peak, 0)
+        for kernel in self.kernels:
+            work[kernel.dtype] += kernel.flops
+        return self.target.compute.peak[max(work, key=work.__getitem__)]
+
+
+class RooflinePlot(Canvas):
+    """While comparing, the old build's points are hollow, with a trail to where they went."""
+
+    @dataclass
+    class Picked(Message):
+        kernels: frozenset[str]
+
+    series: Series | None = None
+    old: Series | None = None
+    _names_at: dict[tuple[int, int], list[str]]
+
+    def show(self, series: Series, old: Series | None) -> None:
+        self.series, self.old, self._names_at = series, old, {}
+        self.redraw()
+
+    def on_click(self, event: Click) -> None:
+        def distance(cell: tuple[int, int]) -> int:
+            return abs(cell[0] - event.x) + 2 * abs(cell[1] - event.y)
+
+        if self.series and self._names_at:
+            nearest = min(self._names_at, key=distance)
+            self.post_message(self.Picked(frozenset(self._names_at[nearest])))
+
+    def draw(self, grid: Grid) -> None:
+        if self.series is None:
+            return
+        colors, axes = self.palette, _axes(grid, [self.series, self.old or self.series])
+        axes.draw(grid, colors.faint, colors.muted)
+        if self.old:
+            self._draw_old(grid, axes, self.old, self.series)
+        self._draw_roofs(grid, axes, self.series)
+        self._draw_points(grid, axes, self.series)
+        is_measured = any((k.phase, k.name) in self.series.measured for k in self.series.kernels)
+        grid.write(0, 0, f"FLOP/s, {'measured' if is_measured else 'modelled'}", colors.muted)
+        grid.write(grid.width - 8, axes.bottom, " FLOP/B ", colors.muted)
+        key: Line = [("○", colors.muted), (" old  ", colors.muted)] * bool(self.old)
+        key += [("•●◉", colors.primary), (" more time  ", colors.muted)]
+        key += [("◆", colors.lit), (" selected", colors.muted)]
+        grid.write_line(max(grid.width - sum(len(text) for text, _ in key), 18), 0, key)
+
+    def _draw_roofs(self, grid: Grid, axes: LogAxes, series: Series) -> None:
+        colors, bandwidth, main = self.palette, series.target.memory.bandwidth, series.main_peak()
+        (left, right), ridge = axes.x_range, main / bandwidth
+        axes.line(grid, (ridge, axes.y_range[0]), (ridge, main), colors.faint, 2)
+        for rate in sorted(series.roofs(), key=lambda rate: rate == main):
+            style = colors.ink["kv"] if rate == main else colors.faint
+            axes.line(grid, (left, left * bandwidth), (rate / bandwidth, rate), style)
+            axes.line(grid, (rate / bandwidth, rate), (right, rate), style)
+        free_y = 1
+        for rate, names in series.roofs().items():
+            x, y = axes.place(rate / bandwidth, rate)
+            text = f"{'/'.join(names)} {show_count(rate)} "
+            row, free_y = max(int(y), free_y), max(int(y), free_y) + 1
+            style = colors.ink["kv"] if rate == main else colors.muted
+            if row < axes.bottom:
+                grid.write(max(int(x) - len(text) - 4, GUTTER + 1), row, text, style)
+        x = int(axes.place(ridge, main)[0])
+        text = f"ridge {show_intensity(ridge)}"
+        grid.write(min(x + 2, grid.width - len(text)), axes.bottom - 1, text, colors.muted)
+        slope = show_count(bandwidth, "B/s")
+        grid.write(GUTTER + 8, axes.bottom - 1, slope, colors.ink["kv"])
+
+    def _draw_old(self, grid: Grid, axes: LogAxes, old: Series, new: Series) -> None:
+        colors, bandwidth, peak = self.palette, old.target.memory.bandwidth, old.main_peak()
+        (left, right), corner = axes.x_range, (peak / bandwidth, peak)
+        axes.line(grid, (left, left * bandwidth), corner, colors.faint, 2)
+        axes.line(grid, corner, (right, peak), colors.faint, 2)
+        moves = {(point, new.points.get(name, point)) for name, point in old.points.items()}
+        for start, end in moves:
+            axes.line(grid, start, end, colors.muted, 3)
+        for x, y in (axes.place(*start) for start, _ in moves):
+            grid.put(int(x), int(y), "○", colors.muted)
+
+    def _draw_points(self, grid: Grid, axes: LogAxes, series: Series) -> None:
+        colors, lit = self.palette, self.session.selection.kernels
+        places = {point: axes.place(*point) for point in set(series.points.values())}
+        self._names_at = defaultdict(list)
+        for name, point in series.points.items():
+            x, y = places[point]
+            self._names_at[int(x), int(y)].append(name)
+        total = sum(series.seconds.values()) or 1
+        for (x, y), names in self._names_at.items():
+            share = sum(map(series.seconds.__getitem__, names)) / total
+            if lit.isdisjoint(names):
+                grid.put(x, y, next(g for least, g in _SIZES if share >= least), colors.primary)
+            else:
+                grid.put(x, y, "◆", colors.lit)
+
+
+def _axes(grid: Grid, both: list[Series]) -> LogAxes:
+    """Axes that hold every point and every ridge, with a margin."""
+    points = [point for series in both for point in set(series.points.values())]
+    for series in both:
+        bandwidth = series.target.memory.bandwidth
+        ridges = [(rate / bandwidth, rate) for rate in series.roofs()]
+        points += [*ridges, (ridges[-1][0] / 10, ridges[-1][1] / 10)]
+    xs, ys = zip(*points, strict=True)
+    x_range, y_range = (min(xs) / 2, max(xs) * 4), (min(ys) / 2.5, max(ys) * 1.5)
+    return LogAxes(grid.width, grid.height, x_range, y_range)

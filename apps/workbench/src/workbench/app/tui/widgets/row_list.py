@@ -1,0 +1,227 @@
+"""A table that folds and sorts, and costs the same to draw at any length."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from rich.segment import Segment
+from textual.binding import Binding, BindingType
+from textual.events import Click
+from textual.geometry import Size
+from textual.message import Message
+from textual.scroll_view import ScrollView
+from textual.strip import Strip
+
+from workbench.app.table import Column
+from workbench.app.tui.palette import palette
+from workbench.app.tui.widgets.grid import fit, fit_name
+from workbench.app.tui.widgets.outline import Outline, children, key_of
+
+Sized = tuple[Column, int]
+"""A column, and the cells that it takes."""
+_NAME = Column("name", "name")
+_LEAST_NAME_CELLS, _MOST_NAME_CELLS = 20, 64
+_FAR = 1 << 40
+
+
+class RowList(ScrollView, can_focus=True):
+    """The name comes first. Other columns are in order of importance, and drop off the end."""
+
+    ALLOW_SELECT = False
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("down,j", "step(1)", "next row", show=False),
+        Binding("up,k", "step(-1)", "previous row", show=False),
+        Binding("pagedown,ctrl+d", "page(1)", "next page", show=False),
+        Binding("pageup,ctrl+u", "page(-1)", "previous page", show=False),
+        Binding("g,home", f"step({-_FAR})", "first row", show=False),
+        Binding("G,end", f"step({_FAR})", "last row", show=False),
+        Binding("right,l", "unfold", "unfold", show=False),
+        Binding("left,h", "fold", "fold", show=False),
+        Binding("enter", "choose", "open", id="table.open"),
+        Binding("s", "sort", "sort", id="table.sort", tooltip="sort by the next column"),
+        Binding("r", "reverse", "reverse the order", show=False, id="table.reverse"),
+    ]
+
+    @dataclass
+    class Moved(Message):
+        """The user put the cursor on a row."""
+
+        table: "RowList"
+        row: Any
+
+    @dataclass
+    class Chosen(Message):
+        """The user entered a row that does not unfold."""
+
+        row: Any
+
+    def __init__(self, columns: Sequence[Sized] = (), id: str | None = None) -> None:
+        super().__init__(id=id)
+        self.columns = columns
+        self.outline = Outline()
+        self.cursor = 0
+        self.empty_text = "nothing to show"
+        self._mark: Callable[[Any], str] = lambda row: ""
+
+    @property
+    def row(self) -> Any:
+        """The row under the cursor, or None."""
+        return self.outline.rows[self.cursor] if self.outline.rows else None
+
+    def show(self, rows: Sequence[Any]) -> None:
+        self.outline.roots = rows
+        self._rebuild()
+
+    def light(self, mark: Callable[[Any], str], follow: bool) -> None:
+        """`mark` gives a lit row its sign. With `follow`, the cursor goes to the first of them."""
+        self._mark = mark
+        if follow and self.outline.rows and (self.outline.is_open(self.row) or not mark(self.row)):
+            self._place(self._first_lit())
+        self.refresh()
+
+    def reveal(self, name: str) -> bool:
+        """Put the cursor on a row, unfolding what hides it. False if there is none."""
+        for root in self.outline.roots:
+            if found := next((row for row in children(root) or [root] if row.name == name), None):
+                self.outline.opened.add(key_of(root))
+                self._rebuild()
+                self._move(self.outline.rows.index(found))
+                return True
+        return False
+
+    def _first_lit(self) -> int:
+        """A lit row that is open gives way to the first lit row inside it."""
+        found = None
+        for index, row in enumerate(self.outline.rows):
+            if found is not None and self.outline.depths[index] <= self.outline.depths[found]:
+                break
+            if self._mark(row):
+                found = index
+        return self.cursor if found is None else found
+
+    def _rebuild(self) -> None:
+        row = self.row
+        self.outline.flatten()
+        self.virtual_size = Size(0, len(self.outline.rows) + 1)
+        self._place((row is not None and self.outline.find(row)) or 0)
+
+    def _place(self, index: int) -> None:
+        self.cursor = max(min(index, len(self.outline.rows) - 1), 0)
+        lowest = self.cursor - max(self.size.height - 2, 0)
+        top = min(max(self.scroll_offset.y, lowest), self.cursor)
+        self.scroll_to(y=top, animate=False, force=True, immediate=True)
+        self.refresh()
+
+    def _move(self, index: int) -> None:
+        self._place(index)
+        if self.outline.rows:
+            self.post_message(self.Moved(self, self.row))
+
+    def on_resize(self) -> None:
+        self._place(self.cursor)
+
+    def action_step(self, rows: int) -> None:
+        self._move(self.cursor + rows)
+
+    def action_page(self, pages: int) -> None:
+        self.action_step(pages * max(self.size.height - 2, 1))
+
+    def action_unfold(self) -> None:
+        if children(self.row):
+            self.outline.opened.add(key_of(self.row))
+            self._rebuild()
+
+    def action_fold(self) -> None:
+        if self.outline.is_open(self.row):
+            self.outline.opened.remove(key_of(self.row))
+            self._rebuild()
+        elif self.outline.rows:
+            self._move(self.outline.parent(self.cursor))
+
+    def action_choose(self) -> None:
+        self._move(self.cursor)
+        if self.outline.is_open(self.row):
+            self.action_fold()
+        elif children(self.row):
+            self.action_unfold()
+        elif self.outline.rows:
+            self.post_message(self.Chosen(self.row))
+
+    def action_sort(self) -> None:
+        turns = [None, *(column for column, _ in self.columns), _NAME]
+        keys = [column and column.key for column in turns]
+        now = self.outline.sorted_by and self.outline.sorted_by.key
+        self._sort(turns[(keys.index(now) + 1) % len(turns) if now in keys else 0])
+
+    def action_reverse(self) -> None:
+        self.outline.descending = not self.outline.descending
+        self._rebuild()
+
+    def _sort(self, column: Column | None) -> None:
+        self.outline.sorted_by = column
+        self.outline.descending = bool(column and column.numeric)
+        self._rebuild()
+
+    def on_click(self, event: Click) -> None:
+        if event.y > 0:
+            self._move(self.scroll_offset.y + event.y - 1)
+            if event.chain == 2:
+                self.action_choose()
+            return
+        edge = 0
+        for column, width in self._fitted():
+            if event.x < (edge := edge + width + 1):
+                is_again = column == self.outline.sorted_by
+                return self.action_reverse() if is_again else self._sort(column)
+
+    def _fitted(self) -> list[Sized]:
+        """The columns that there is room for. The sorted one is always among them."""
+        room, kept = self.scrollable_content_region.width, set()
+        sorted_key = self.outline.sorted_by and self.outline.sorted_by.key
+        least_name = max(_LEAST_NAME_CELLS, min(room * 9 // 20, 44))
+        for column, width in sorted(self.columns, key=lambda pair: pair[0].key != sorted_key):
+            if room - width - 1 < least_name:
+                break
+            room -= width + 1
+            kept.add(column.key)
+        return [
+            (_NAME, min(room, _MOST_NAME_CELLS)),
+            *(c for c in self.columns if c[0].key in kept),
+        ]
+
+    def render_line(self, y: int) -> Strip:
+        colors, index = palette(self.app.current_theme.dark), self.scroll_offset.y + y - 1
+        if y == 0:
+            text, style = self._header(), colors.muted
+        elif index < len(self.outline.rows):
+            mark = self._mark(self.outline.rows[index])
+            text, style = self._row_text(index, mark), colors.lit if mark else colors.text
+            if index == self.cursor:
+                style += colors.cursor if self.has_focus else colors.idle_cursor
+        else:
+            text, style = f"   {self.empty_text}" * (index == 0), colors.muted
+        style = self.rich_style + style
+        return Strip([Segment(text, style)]).adjust_cell_length(self.size.width, style)
+
+    def _header(self) -> str:
+        def title(column: Column) -> str:
+            is_sorted = self.outline.sorted_by and self.outline.sorted_by.key == column.key
+            return f"{column.title}{'▴▾'[self.outline.descending] if is_sorted else ''}"
+
+        (name, width), *others = self._fitted()
+        return " ".join(
+            [fit(f"   {title(name)}", width), *(_cell(title(c), c, w) for c, w in others)]
+        )
+
+    def _row_text(self, index: int, mark: str) -> str:
+        row, indent = self.outline.rows[index], " " * min(self.outline.depths[index], 8)
+        arrow = "▾" if self.outline.is_open(row) else "▸" if children(row) else " "
+        start = f"{mark or ' '}{indent}{arrow} "
+        (_, width), *others = self._fitted()
+        cells = (_cell(column.text(row), column, width) for column, width in others)
+        return " ".join([start + fit_name(row.name, width - len(start)), *cells])
+
+
+def _cell(text: str, column: Column, width: int) -> str:
+    text = text if len(text) <= width else text[: width - 1] + "…"
+    return fit(text.rjust(width) if column.numeric else f" {text}"[-width:], width)
