@@ -8,6 +8,9 @@ from workbench.compiler.passes.forms import FormatChoice
 from workbench.compiler.source.quantization import Scheme
 from workbench.core.result import Settings
 
+_IDLE_SHARE = 0.05
+"""A pooler or a spare layer is normal. More than this is a part that was not traced."""
+
 
 def active_params(params: int, traces: Iterable[Trace]) -> int:
     """The parameters that one token meets: all but the experts that it is not routed to."""
@@ -48,6 +51,14 @@ def warnings(
         found.append(f"a context of {context:,} is beyond the model's trained length, {trained:,}")
     if facts.generates and "prefill" in traces and "decode" not in traces:
         found.append("no cache is kept between passes, so there is no decode phase")
+    used = {name for trace in traces.values() for name in trace.tensors}
+    sizes = {name: prod(weight.shape) for name, weight in facts.weights.items()}
+    idle = {name: size for name, size in sizes.items() if name not in used}
+    if sum(idle.values()) > _IDLE_SHARE * sum(sizes.values()):
+        found.append(
+            f"{sum(idle.values()):,} weights are placed but used by no phase, such as "
+            f"{max(idle, key=idle.__getitem__)}; what they would compute is not counted"
+        )
     decode = traces.get("decode")
     by_hand = {
         step.module

@@ -8,7 +8,7 @@ import torch
 
 from workbench.compiler.capture.cache import TapedCache, tensors_in
 from workbench.compiler.capture.fold import fold_constants
-from workbench.compiler.capture.images import default_image_size, image_inputs
+from workbench.compiler.capture.images import image_inputs, native_image_size
 from workbench.compiler.capture.model import MetaModel
 from workbench.compiler.capture.recorder import MAX_STEPS, Recorder, TooManySteps
 from workbench.compiler.capture.seams import recording
@@ -83,7 +83,7 @@ class Forward:
             arguments["logits_to_keep"] = (self.cache.length - 1).reshape(1)
         return arguments
 
-    def _vision(self, shape: tuple[int, ...], arguments: dict[str, Any]) -> "Forward":
+    def vision(self, shape: tuple[int, ...], arguments: dict[str, Any]) -> "Forward":
         pixels = self.recorder.declare("pixel_values", shape, getattr(torch, MODEL_DTYPE), "input")
         given = {
             name: self.recorder.constant(value) if isinstance(value, torch.Tensor) else value
@@ -146,18 +146,18 @@ def record_vision(
     model: MetaModel, sizes: Sizes, image_size: int | None, max_steps: int = MAX_STEPS
 ) -> Forward:
     """Record the vision pass over `sizes.batch` images, in the first shape that it accepts."""
-    native = model.facts().image_size
-    size = image_size or native or default_image_size(model.vision_config)
+    size = image_size or native_image_size(model.vision_config)
     accepted = _parameters(model.image_encoder)
     failures = []
-    for shape, arguments in image_inputs(model.vision_config, accepted, sizes.batch, size, native):
+    for shape, arguments in image_inputs(model.vision_config, accepted, sizes.batch, size):
+        forward = Forward(model, sizes, max_steps)
         try:
-            return Forward(model, sizes, max_steps)._vision(shape, arguments)
+            return forward.vision(shape, arguments)
         except TooManySteps:
             raise
         except Exception as failure:
-            failures.append(failure)
-    raise failures[0]
+            failures.append((len(forward.recorder.steps), failure))
+    raise max(failures, key=lambda each: each[0])[1]  # The one that got furthest says most.
 
 
 def _parameters(entry: Callable[..., Any]) -> set[str]:

@@ -20,13 +20,15 @@ def _pooling(config: Any) -> int:
     return int(getattr(config, "spatial_merge_size", getattr(config, "pooling_kernel_size", 1)))
 
 
-def default_image_size(config: Any) -> int:
-    patch = _patch_size(config)
+def native_image_size(config: Any) -> int:
+    size, patch = getattr(config, "image_size", None), _patch_size(config)
+    if size:
+        return int(size[0] if isinstance(size, list | tuple) else size)
     return FALLBACK_PATCHES * patch if patch > 1 else 224
 
 
 def image_inputs(
-    config: Any, accepted: Collection[str], images: int, size: int, native: int | None
+    config: Any, accepted: Collection[str], images: int, size: int
 ) -> list[tuple[tuple[int, ...], dict[str, Any]]]:
     """The calls to try for square images: a shape for `pixel_values`, and the other arguments."""
     patch, channels = _patch_size(config), getattr(config, "num_channels", 3)
@@ -51,10 +53,10 @@ def image_inputs(
             "pixel_attention_mask": torch.ones(images, side * side, dtype=torch.int64),
         }
         return [((images, side * side, per_patch), given)]
-    resizes = "interpolate_pos_encoding" in accepted and native not in (None, size)
+    resizes = "interpolate_pos_encoding" in accepted and size != native_image_size(config)
     choices: list[dict[str, Any]] = [{"interpolate_pos_encoding": True} if resizes else {}]
     if "image_sizes" in accepted:
         choices.append(choices[0] | {"image_sizes": torch.tensor([[size, size]] * images)})
     # Some models take each image as a list of tiles: the whole of it, then perhaps its parts.
-    tilings: tuple[tuple[int, ...], ...] = ((), (1,), (2,))
+    tilings: tuple[tuple[int, ...], ...] = ((), (1,), (2,), (3,), (5,))
     return [((images, *tiles, channels, size, size), c) for c in choices for tiles in tilings]

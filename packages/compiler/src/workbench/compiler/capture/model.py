@@ -11,6 +11,7 @@ from transformers.initialization import no_init_weights
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
+from workbench.compiler.capture.images import native_image_size
 from workbench.compiler.graph import MODEL_DTYPE, ModelFacts, Weight
 from workbench.compiler.source.config import CONTEXT_KEYS, LAYER_KEYS
 from workbench.core.errors import WorkbenchError, unknown
@@ -160,14 +161,13 @@ class MetaModel:
                 for name, weight in weights.items()
                 if (name in text) == wanted and (wanted or "audio" not in name)
             }
-        size = getattr(self.vision_config, "image_size", None)
         return ModelFacts(
             weights,
             passes,
             self.generates,
             _first_int(self.text_config, LAYER_KEYS),
             _first_int(self.text_config, CONTEXT_KEYS),
-            size[0] if isinstance(size, list | tuple) else size,
+            native_image_size(self.vision_config) if "vision" in passes else None,
         )
 
     @cached_property

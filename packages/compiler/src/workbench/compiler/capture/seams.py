@@ -1,8 +1,9 @@
 """Puts the stand-ins into transformers for the length of one trace, and takes them out again."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -44,6 +45,14 @@ def _left_as_found(modules: list[torch.nn.Module]) -> Iterator[None]:
                 table[name] = contents.get(name)
 
 
+def _forget_results(functions: Iterable[object]) -> None:
+    """A memoised function would hand this trace a tensor that an earlier one made."""
+    for function in functions:
+        for cell in function.__closure__ or () if isinstance(function, FunctionType) else ():
+            with suppress(ValueError, AttributeError):
+                cell.cell_contents.cache_clear()
+
+
 @contextmanager
 def recording(model: torch.nn.Module, cache: TapedCache) -> Iterator[None]:
     """Inside, what the model computes is recorded by the cache's recorder."""
@@ -56,6 +65,7 @@ def recording(model: torch.nn.Module, cache: TapedCache) -> Iterator[None]:
     modules = list(model.modules())
     for file in {type(module).__module__ for module in modules}:
         names = vars(sys.modules[file])
+        _forget_results(names.values())
         stand_ins += [(names, k, v) for k, v in mixers.kernel_functions().items() if k in names]
     for module in modules:
         if hasattr(type(module), "expand_kv"):
