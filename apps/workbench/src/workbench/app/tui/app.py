@@ -63,12 +63,12 @@ class WorkbenchApp(App[WorkbenchError | None]):
         self.set_interval(_WATCH_SECONDS, self._watch)
 
     def _watch(self) -> None:
-        self.run_worker(self.loader.reload_changed, group="reload")  # type: ignore[arg-type]
+        self.run_worker(self.loader.reload_changed, group="reload")
 
     def notify(self, message: str, **options: Any) -> None:  # type: ignore[override]
         """Messages hold users' text, so none is markup."""
         is_error = options.get("severity") == "error"
-        defaults = {"timeout": _ERROR_SECONDS} if is_error else {}
+        defaults: dict[str, Any] = {"timeout": _ERROR_SECONDS} if is_error else {}
         super().notify(plain(message), **defaults | options | {"markup": False})
 
     def _on_error(self, error: WorkbenchError) -> None:
@@ -102,11 +102,12 @@ class WorkbenchApp(App[WorkbenchError | None]):
         pane_keys = vars(type(self.main.pane)).get("BINDINGS", ()) if self.session.builds else ()
         for owner, keys in ((self, KEYS), (self.main.pane, pane_keys)):
             for key in keys:
-                if isinstance(key, Binding) and key.tooltip and key.action != "command_palette":
-                    if owner.check_action(key.action.partition("(")[0], ()):
-                        title = key.tooltip[0].upper() + key.tooltip[1:]
-                        run = partial(self.run_action, key.action, owner)
-                        yield SystemCommand(title, f"key: {self.get_key_display(key)}", run)
+                if not isinstance(key, Binding) or key.action == "command_palette":
+                    continue
+                if key.tooltip and owner.check_action(key.action.partition("(")[0], ()):
+                    title = key.tooltip[0].upper() + key.tooltip[1:]
+                    run = partial(self.run_action, key.action, owner)
+                    yield SystemCommand(title, f"key: {self.get_key_display(key)}", run)
 
     def action_go_back(self) -> None:
         if self.loader.is_busy:

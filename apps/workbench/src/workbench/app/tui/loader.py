@@ -103,7 +103,7 @@ class Loader:
             self._finish()
 
         self.cancel()
-        self._job = self._app.run_worker(guarded, group="job")  # type: ignore[arg-type]
+        self._job = self._app.run_worker(guarded, group="job")
 
     def _finish(self) -> None:
         self._job = None
@@ -130,4 +130,4 @@ class Loader:
             build.metrics = await to_thread(_further_metrics, build)
             self._on_metrics()
 
-        self._app.run_worker(job, group="metrics")  # type: ignore[arg-type]
+        self._app.run_worker(job, group="metrics")

@@ -167,7 +167,10 @@ class MemoryPane(Pane):
     def on_row_list_chosen(self, chosen: RowList.Chosen) -> None:
         if isinstance(chosen.row, Region):
             self._enter(chosen.row)
-            self._go_to_kernel(self.arena.now) if self.in_arena else self.follow()
+            if self.in_arena:
+                self._go_to_kernel(self.arena.now)
+            else:
+                self.follow()
             self.refresh_bindings()
 
     def on_address_map_picked(self, picked: AddressMap.Picked) -> None:

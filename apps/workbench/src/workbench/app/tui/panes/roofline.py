@@ -86,7 +86,8 @@ class RooflinePane(Pane):
             self._load_manifest(build.result.target)
             return
         self.ops.show(session.kernel_rows())
-        self.plot.show(self._series(build), session.baseline and self._series(session.baseline))
+        old = self._series(session.baseline) if session.baseline else None
+        self.plot.show(self._series(build), old)
         self.set_titles(
             f"3 Roofline · {session.phase}".strip(" ·"), "exact counters, modelled time"
         )

@@ -113,8 +113,9 @@ class Overview(Canvas):
 
     def _figure(self, label: str, figure: Figure, show: Callable[[float], str], rest: Line) -> Line:
         colors, baseline = self.palette, self.session.baseline
-        new, old = figure(self.session.build) or 0, baseline and figure(baseline)
+        new = figure(self.session.build) or 0
         if baseline:
+            old = figure(baseline)
             is_better = (new > (old or 0)) == (label == "tokens/s")
             rest = [(show_change(old, new), colors.good if is_better else colors.bad)]
         value = f"{show(new):>{_VALUE_CELLS}}  "

@@ -171,8 +171,11 @@ class RowList(ScrollView, can_focus=True):
         edge = 0
         for column, width in self._fitted():
             if event.x < (edge := edge + width + 1):
-                is_again = column == self.outline.sorted_by
-                return self.action_reverse() if is_again else self._sort(column)
+                if column == self.outline.sorted_by:
+                    self.action_reverse()
+                else:
+                    self._sort(column)
+                break
 
     def _fitted(self) -> list[Sized]:
         """The columns that there is room for. The sorted one is always among them."""

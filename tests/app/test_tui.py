@@ -1,0 +1,208 @@
+import asyncio
+import json
+import random
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support.builds import toy_build
+from workbench.app.tui.app import WorkbenchApp
+from workbench.core import WorkbenchError, load
+from workbench.core.image import write_index
+
+SNAPSHOTS = Path(__file__).with_name("snapshots")
+SEQUENCE = {
+    "buffers": {"x": {"shape": [4, 64], "dtype": "bf16", "role": "input"},
+                "y": {"shape": [4, 64], "dtype": "bf16", "role": "output"}},
+    "steps": [{"op": "softmax", "args": {"x": "x"}, "outputs": ["y"]}],
+}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def builds(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    toy_build().save("old")
+    toy_build(context=128, weights="mxfp8", tile=(64, 64), capacity=65536).save("new")
+
+
+class User:
+    def __init__(self, pilot):
+        self.pilot, self.app = pilot, pilot.app
+
+    async def press(self, keys=""):
+        """Press keys, wait for what they start, and return the screen."""
+        await self.pilot.press(*keys.split())
+        for _ in range(2):
+            await self.pilot.pause()
+            while any(not worker.is_finished for worker in self.app.workers):
+                await asyncio.sleep(0.01)
+        await self.pilot.pause()
+        return "\n".join(line.text for line in self.app.screen._compositor.render_strips())
+
+    async def enter(self, key, text):
+        return await self.press(f"{key} {' '.join(text)} enter")
+
+
+@asynccontextmanager
+async def opened(*sources, size=(160, 48)):
+    async with WorkbenchApp(sources).run_test(size=size, notifications=True) as pilot:
+        await (user := User(pilot)).press()
+        yield user
+
+
+async def test_one_selection_drives_every_pane():
+    async with opened("old") as user:
+        screen = await user.press("3 j")
+        assert "◆▸ layers.*.mlp.weight ×3" in screen
+        assert "w  arena.scratch" in screen
+        assert "◆▸ layers.*.attn" not in screen
+        assert "◆▸ layers.*.attn ×3" in await user.press("2 g j")
+
+
+async def test_filter_sort_and_phase():
+    async with opened("old") as user:
+        screen = await user.enter("/", "attn")
+        assert "attn.cache" in screen
+        assert "layers.*.mlp" not in screen
+        screen = await user.press("escape 3 s p")
+        assert "Roofline · prefill" in screen
+        assert screen.index("layers.*.mlp ×3") < screen.index("layers.*.attn ×3")
+        assert "manifest workloads" in await user.press("m")
+
+
+async def test_jump_zoom_and_arena():
+    async with opened("new", size=(80, 24)) as user:
+        assert "Does not fit" in await user.press()
+        assert "× overflow" in await user.press("2")
+        assert "layers.1.mlp.weight" in await user.enter(":", "0x4300")
+        screen = await user.press("enter")
+        assert all(words in screen for words in (": scales", "░ padding", "stored as 128×128"))
+        screen = await user.press("escape G enter")
+        assert "peak 2.00 KiB at kernel 1" in screen
+        assert "512 B live" in await user.press("[")
+
+
+async def test_values():
+    result, folder = toy_build(weights="fp32"), Path("weights")
+    result.save(folder)
+    np.resize(np.float32([-1.5, 0.5]), result.total_bytes // 4).tofile(folder / "hbm.bin")
+    write_index(result, folder)
+    async with opened("weights") as user:
+        assert "mean -0.5  std 1  zeros 0" in await user.press("2 enter j enter")
+
+
+async def test_what_if_cancel_failure_copy_and_save():
+    Path("tiny.json").write_text(json.dumps(SEQUENCE))
+    async with opened("old") as user:
+        assert "tiny on h200" in await user.enter("o", "tiny.json")
+        assert "did you mean 'a100'" in await user.enter("w", "a10O")
+        await user.press("escape w a 1 0 0")
+        await user.pilot.press("enter", "escape")
+        assert "Cancelled" in await user.press()
+        assert len(user.app.session.builds) == 2
+        assert "changes from" in await user.enter("w", "a100")
+        await user.press("y")
+        assert user.app.clipboard == "workbench compile tiny.json --target a100"
+        await user.press("ctrl+s enter")
+        assert load("build/tiny").target.name == "a100"
+        screen = await user.enter("o", "no.json")
+        assert "cannot find the model" in screen
+        assert "tiny on a100" in screen
+
+
+async def test_reload_keeps_the_last_good_build():
+    async with opened("old") as user:
+        toy_build(context=99).save("old")
+        await user.app.loader.reload_changed()
+        assert "context 99" in await user.press()
+        Path("old/result.json").write_text("{")
+        await user.app.loader.reload_changed()
+        screen = await user.press()
+        assert "damaged" in screen
+        assert "context 99" in screen
+
+
+async def test_a_start_on_a_damaged_build_exits_with_the_error():
+    Path("old/result.json").write_text("{")
+    async with (app := WorkbenchApp(["old"])).run_test():
+        while app.return_code is None:
+            await asyncio.sleep(0.01)
+    assert isinstance(app.return_value, WorkbenchError)
+
+
+async def test_exports_help_palette_and_mouse():
+    async with opened("old") as user:
+        await user.pilot.click("#regions", offset=(8, 2))
+        assert "◆▸ layers.*.attn ×3" in await user.press("e enter E enter")
+        assert len(Path("regions.csv").read_text().splitlines()) == 1 + 7
+        assert "<svg" in Path("workbench.svg").read_text()
+        assert "jump to an address" in await user.press("?")
+        await user.press("escape ctrl+p d a r k")
+        await user.press("down enter")
+        assert not user.app.current_theme.dark
+
+
+async def test_names_stay_text():
+    toy_build(name="[/x]\x1b[2J", extra=["[bold]模型\x07"]).save("odd")
+    async with opened("odd") as user:
+        screen = await user.press("y")
+        assert r"[/x]\x1b[2J on h200" in screen
+        assert r"[bold]模型\x07" in screen
+
+
+@pytest.mark.parametrize(
+    ("name", "sources", "size", "keys"),
+    [("compare", ("old", "new"), (160, 48), "j"), ("map", ("new",), (80, 24), "2 j")],
+)
+async def test_look(name, sources, size, keys, monkeypatch, pytestconfig):
+    """`pytest --snapshot-update` rewrites the pictures."""
+    monkeypatch.setattr("workbench.app.tui.loader._further_metrics", lambda build: {})
+    async with opened(*sources, size=size) as user:
+        screen = await user.press(keys) + "\n"
+    if pytestconfig.getoption("--snapshot-update"):
+        (SNAPSHOTS / f"{name}.txt").write_text(screen, encoding="utf-8")
+    assert screen == (SNAPSHOTS / f"{name}.txt").read_text(encoding="utf-8")
+
+
+async def test_random_keys_and_sizes(monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
+    chance = random.Random(7)
+    keys = [*"jjkhlgGsrpcbzmti123+-[]:/?w", "enter", "enter", "tab", *["escape"] * 4]
+    async with opened("old", "new") as user:
+        for _ in range(12):
+            await user.pilot.resize_terminal(*(chance.choice([1, 7, 24, 80, 150]) for _ in "wh"))
+            await user.pilot.press(*chance.choices(keys, k=10))
+        await user.pilot.resize_terminal(160, 48)
+        assert "3 Roofline" in await user.press("escape escape")
+
+
+def test_in_tmux(tmp_path):
+    if not shutil.which("tmux"):
+        pytest.skip("tmux is not installed")
+
+    def tmux(*words):
+        command = ["tmux", "-u", "-S", "tmux.socket", *words]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    def wait_for(words):
+        deadline = time.monotonic() + 60
+        while words not in (screen := tmux("capture-pane", "-p")):
+            assert time.monotonic() < deadline, screen
+            time.sleep(0.1)
+
+    line = f"'{sys.executable}' -m workbench.app tui old; echo ended with $?; sleep 60"
+    tmux("new-session", "-d", "-x", "80", "-y", "24", "sh", "-c", line)
+    try:
+        for words, key in (("to spare", "3"), ("ridge", "q")):
+            wait_for(words)
+            tmux("send-keys", key)
+        wait_for("ended with 0")
+    finally:
+        tmux("kill-server")
