@@ -7,7 +7,7 @@ from support.exports import evaluate
 from workbench.compiler.export.stablehlo.decoding import decode, parameters
 from workbench.compiler.export.stablehlo.lowerings import lower
 from workbench.compiler.export.stablehlo.rounding import rounded
-from workbench.compiler.export.stablehlo.tensors import window
+from workbench.compiler.export.stablehlo.views import overwrite, window
 from workbench.core import FORMATS, BlockOrder, Layout, Region, TensorView, WeightForm, parse_format
 from workbench.core.codecs import fetch, store
 from workbench.core.program import Step
@@ -90,6 +90,23 @@ def test_views_equal_numpys(tmp_path):
         np.testing.assert_array_equal(
             ours, np.lib.stride_tricks.as_strided(flat, view.shape, strides)
         )
+
+
+def test_writes_through_views_equal_numpys(tmp_path):
+    values = floats(24)
+    views = [
+        TensorView((2, 3), (3, 1), 5),
+        TensorView((2, 3), (2, 8), 1),
+        TensorView((3,), (7,), 2),
+    ]
+    cases = [
+        (lambda x, new, view=view: [overwrite(x, view, new)], [values, floats(*view.shape)])
+        for view in views
+    ]
+    for view, (_, (_, new)), (ours,) in zip(views, cases, evaluate(cases, tmp_path), strict=True):
+        theirs, strides = values.copy(), [4 * stride for stride in view.strides]
+        np.lib.stride_tricks.as_strided(theirs[view.offset :], view.shape, strides)[...] = new
+        np.testing.assert_array_equal(ours, theirs)
 
 
 def check_steps(calls, folder):

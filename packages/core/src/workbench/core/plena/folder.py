@@ -108,8 +108,9 @@ def _read_map(path: Path, kind: Any) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, T]]) -> dict[str, T]:
         table: dict[str, T] = {}
         for name, value in pairs:
-            if table.setdefault(name, value) != value:
+            if name in table and table[name] != value:
                 raise damaged(f"{name!r} is in it twice")
+            table[name] = value
         return table
 
     try:

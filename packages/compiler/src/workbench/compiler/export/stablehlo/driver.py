@@ -124,7 +124,7 @@ def main() -> None:
             parser.error(f"{folder} has no {name}; export a text model compiled --with-weights")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     settings = folder / "generation_config.json"
-    ends = json.loads(settings.read_bytes()).get("eos_token_id") if settings.exists() else None
+    ends = json.loads(settings.read_bytes()).get("eos_token_id", []) if settings.exists() else []
     try:
         driver = Driver(folder, options.device, options.compiled and options.compiled.read_bytes())
         if "decode" not in driver.sidecar["functions"]:

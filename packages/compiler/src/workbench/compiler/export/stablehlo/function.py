@@ -1,14 +1,13 @@
 """One phase as one function. It computes in float32 and rounds what it stores, as `run` does."""
 
 from collections.abc import Callable
+from math import prod
 
 from workbench.compiler.export.mlir import attributes, string
 from workbench.compiler.export.stablehlo.decoding import working_element
 from workbench.compiler.export.stablehlo.lowerings import lower
-from workbench.compiler.export.stablehlo.lowerings.indexing import overwrite
 from workbench.compiler.export.stablehlo.rounding import rounded
 from workbench.compiler.export.stablehlo.sidecar import Argument, Signature
-from workbench.compiler.export.stablehlo.tensors import window
 from workbench.compiler.export.stablehlo.value import (
     BOOL,
     FLOAT,
@@ -19,10 +18,10 @@ from workbench.compiler.export.stablehlo.value import (
     constant,
     new_block,
 )
+from workbench.compiler.export.stablehlo.views import in_tensor_order, overwrite, window
 from workbench.core.errors import WorkbenchError
 from workbench.core.program import Buffer, Kernel, Operand, Phase, Step
 from workbench.core.result import CompileResult, Region
-from workbench.core.views import TensorView
 from workbench.manifest import find_entry
 
 _DTYPES = {BOOL: "bool", INT: "int32", LONG: "int64", FLOAT: "float32"}
@@ -105,7 +104,7 @@ class Function:
             name = operand.tensor
             if name in kernel.temporaries:
                 result = result.to(working_element(kernel.temporaries[name]))
-                local[name] = _in_tensor_order(result, operand.view)
+                local[name] = in_tensor_order(result, operand.view)
             elif step.op == "kv_write":
                 self._memory[name] = self._filled(operand, result)
             else:
@@ -125,14 +124,9 @@ class Function:
         """A stored tensor's values, once a result has been written through a view of it."""
         name, view = operand.tensor, operand.view
         shape, result = self._stored[name].shape, result.to(self._element(name))
-        if view.elements < TensorView.dense(shape).elements:
+        if view.elements < prod(shape):
             return overwrite(self._read(name), view, result.reshape(*view.shape))
-        return _in_tensor_order(result, view).reshape(*shape)
+        return in_tensor_order(result, view).reshape(*shape)
 
     def _store(self, name: str, values: Value) -> None:
         self._memory[name] = rounded(values, self._stored[name].form.format)
-
-
-def _in_tensor_order(result: Value, view: TensorView) -> Value:
-    order = sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
-    return result.reshape(*view.shape).permute(*order)

@@ -21,7 +21,6 @@ from workbench.compiler.export.stablehlo.value import (
     new_block,
     pointwise,
 )
-from workbench.core.views import TensorView
 
 
 def arange(size: int, axis: int = 0, rank: int = 1) -> Value:
@@ -123,38 +122,10 @@ def take(x: Value, indices: Value, axis: int = 0) -> Value:
     return taken.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
 
-def element_numbers(view: TensorView) -> Value:
-    """For each element of a view, its number in the tensor."""
-    numbers = constant(view.offset, INT, view.shape)
-    for axis, (size, stride) in enumerate(view.axes()):
-        if size > 1 and stride:
-            numbers += arange(size, axis, len(view.shape)) * stride
-    return numbers
-
-
-def window(x: Value, view: TensorView) -> Value:
-    """A view of a value's elements: by reshape, slice, transpose and broadcast, else a gather."""
-    if not view.elements:
-        return constant(0, x.element, view.shape)
-    if view.is_contiguous:
-        rest = x if view.elements == x.size else x.reshape(-1).narrow(0, view.offset, view.elements)
-        return rest.reshape(*view.shape)
-    walked = [axis for axis, (size, stride) in enumerate(view.axes()) if size > 1 and stride]
-    by_stride = sorted(walked, key=lambda axis: -view.strides[axis])
-    sizes = [*(view.shape[axis] for axis in by_stride), 1]
-    grid, starts, span, offset = [], [], x.size, view.offset
-    for size, stride in zip(sizes, [*(view.strides[axis] for axis in by_stride), 1], strict=True):
-        start, offset = divmod(offset, stride)
-        if span % stride or start + size > span // stride:
-            return take(x.reshape(-1), element_numbers(view))
-        grid.append(span // stride)
-        starts.append(start)
-        span = stride
-    ordered = (
-        x.reshape(*grid).slice(starts, sizes).squeeze(-1).permute(*map(by_stride.index, walked))
-    )
-    thin = (size if axis in walked else 1 for axis, size in enumerate(view.shape))
-    return ordered.reshape(*thin).expand(view.shape)
+def update(x: Value, piece: Value, corner: Sequence[Operand]) -> Value:
+    """`x` with a piece laid over it."""
+    starts = [aligned(start, at_least=INT)[0] for start in corner]
+    return emit("dynamic_update_slice", [x, piece, *starts], x.shape, x.element)
 
 
 def loop(times: Value, start: Sequence[Value], step: Callable[..., Sequence[Value]]) -> list[Value]:

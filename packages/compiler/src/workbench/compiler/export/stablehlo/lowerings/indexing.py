@@ -7,7 +7,6 @@ from typing import Any
 from workbench.compiler.export.stablehlo.tensors import (
     arange,
     concatenate,
-    element_numbers,
     pad,
     reduce,
     take,
@@ -24,6 +23,7 @@ from workbench.compiler.export.stablehlo.value import (
     constant,
     emit,
 )
+from workbench.compiler.export.stablehlo.views import element_numbers, overwrite
 from workbench.core.views import TensorView
 
 
@@ -32,22 +32,6 @@ def gather(self: Value, dim: int, index: Value, sparse_grad: bool = False) -> Va
     along, strides[dim] = strides[dim], 0
     numbers = element_numbers(TensorView(index.shape, tuple(strides))) + index.to(INT) * along
     return take(self.reshape(-1), numbers)
-
-
-def overwrite(x: Value, view: TensorView, values: Value) -> Value:
-    """`x` with the elements that a view reaches replaced."""
-    flat, values = x.reshape(-1), values.to(x.element).expand(view.shape)
-    if view.is_contiguous:
-        operands = [flat, values.reshape(-1), constant(view.offset, INT)]
-        return emit("dynamic_update_slice", operands, flat.shape, x.element).reshape(*x.shape)
-    rest = arange(x.size) - view.offset
-    is_inside, source = rest >= 0, constant(0, INT)
-    axes = zip(view.strides, view.shape, TensorView.dense(view.shape).strides, strict=True)
-    for stride, size, source_stride in sorted((axis for axis in axes if axis[1] > 1), reverse=True):
-        step, rest = rest // stride, rest % stride
-        is_inside, source = is_inside & (step < size), source + step * source_stride
-    is_inside &= rest.equals(0)
-    return where(is_inside, take(values.reshape(-1), source), flat).reshape(*x.shape)
 
 
 def _full(size: Sequence[int], fill_value: Operand) -> Value:

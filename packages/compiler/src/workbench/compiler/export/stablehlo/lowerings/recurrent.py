@@ -12,8 +12,9 @@ from workbench.compiler.export.stablehlo.tensors import (
     reduce,
     take,
     total,
+    update,
 )
-from workbench.compiler.export.stablehlo.value import FLOAT, INT, Value, constant, emit
+from workbench.compiler.export.stablehlo.value import FLOAT, INT, Value, constant
 
 
 def causal_conv(
@@ -103,9 +104,8 @@ def _scan(
 
     def step(token: Value, outputs: Value, held: Value) -> tuple[Value, Value]:
         output, held = advance(held, *(take(x, token, 1) for x in inputs))
-        corner = [token if axis == 1 else constant(0, INT) for axis in range(outputs.rank)]
-        operands = [outputs, output.unsqueeze(1), *corner]
-        return emit("dynamic_update_slice", operands, outputs.shape, FLOAT), held
+        corner = [token if axis == 1 else 0 for axis in range(outputs.rank)]
+        return update(outputs, output.unsqueeze(1), corner), held
 
     outputs, state = loop(length, [constant(0, FLOAT, inputs[0].shape), state], step)
     return outputs, state
