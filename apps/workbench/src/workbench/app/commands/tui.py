@@ -1,3 +1,4 @@
+import gc
 import sys
 from typing import Annotated
 
@@ -7,6 +8,8 @@ from workbench.app.cli.options import DEFAULT_TARGET, OpsFiles, Target
 from workbench.core.errors import WorkbenchError
 
 DEFAULT_MODEL = "smollm2-135m"
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+"""A build is many long-lived objects, which Python's default would scan again and again."""
 
 
 def command(
@@ -27,6 +30,7 @@ def command(
             "tui needs a terminal; in a script or a pipe, use 'workbench show', 'regions', "
             "'buffers', 'ops' and 'diff'"
         )
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     from workbench.app.tui.app import WorkbenchApp
 
     app = WorkbenchApp(sources or [DEFAULT_MODEL], target, ops or ())

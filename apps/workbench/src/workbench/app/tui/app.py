@@ -1,9 +1,9 @@
 """The application: what each key does."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
@@ -16,10 +16,13 @@ from workbench.app.tui import saving
 from workbench.app.tui.command_line import compile_command
 from workbench.app.tui.keys import KEYS
 from workbench.app.tui.loader import Loader
-from workbench.app.tui.main_screen import MainScreen
 from workbench.app.tui.palette import DARK, LIGHT
 from workbench.app.tui.session import Selection, Session
+from workbench.app.tui.start_screen import StartScreen
 from workbench.core.errors import WorkbenchError
+
+if TYPE_CHECKING:
+    from workbench.app.tui.main_screen import MainScreen
 
 _WATCH_SECONDS = 1.0
 _ERROR_SECONDS = 12.0
@@ -46,17 +49,38 @@ class WorkbenchApp(App[WorkbenchError | None]):
     ) -> None:
         super().__init__()
         self.session = Session()
-        self._sources, self._target, self._ops_files = sources, target, ops_files
+        self.session.on_view.append(self._show_main)
+        listeners = (self._report, self._on_error, self._on_metrics)
+        self.loader = Loader(self, self.session, ops_files, *listeners)
+        self._sources, self._target, self._start = sources, target, StartScreen(self.session)
         self._is_starting = True
         for theme in (DARK, LIGHT):
             self.register_theme(theme)
         self.theme = DARK.name
 
     def get_default_screen(self) -> Screen[None]:
-        self.main = main = MainScreen(self.session)
-        listeners = (main.report, self._on_error, main.builds.show_figures)
-        self.loader = Loader(self, self.session, self._ops_files, *listeners)
-        return main
+        return self._start
+
+    @cached_property
+    def main(self) -> "MainScreen":
+        from workbench.app.tui.main_screen import MainScreen  # The first frame does not wait.
+
+        return MainScreen(self.session)
+
+    @property
+    def _is_browsing(self) -> bool:
+        return bool(self.session.builds) and self.main.is_mounted
+
+    def _show_main(self) -> None:
+        self.session.on_view.remove(self._show_main)
+        self.push_screen(self.main)
+
+    def _report(self, task_name: str, step: str, share: float | None) -> None:
+        (self.main if self._is_browsing else self._start.splash).report(task_name, step, share)
+        self._start.refresh_bindings()
+
+    def _on_metrics(self) -> None:
+        self.main.builds.show_figures()
 
     def on_ready(self) -> None:
         self.loader.open(self._sources, self._target)
@@ -79,11 +103,11 @@ class WorkbenchApp(App[WorkbenchError | None]):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """The key bar and the palette offer only what passes this."""
-        session, main = self.session, self.main
         if action in _ALWAYS or (action == "go_back" and self.loader.is_busy):
             return True
-        if not session.builds:
+        if not self._is_browsing:
             return False
+        session, main = self.session, self.main
         match action:
             case "go_back":
                 is_narrowed = session.filter or session.selection.owner

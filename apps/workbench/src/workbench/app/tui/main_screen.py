@@ -10,7 +10,7 @@ from workbench.app.tui.panes.memory import MemoryPane
 from workbench.app.tui.panes.pane import Pane
 from workbench.app.tui.panes.roofline import RooflinePane
 from workbench.app.tui.session import Session
-from workbench.app.tui.widgets.bars import KeyBar, Splash, StatusLine, TitleBar
+from workbench.app.tui.widgets.bars import KeyBar, StatusLine, TitleBar
 
 _SIDE_BY_SIDE_FROM = 140
 _SHORT_BELOW = 34
@@ -29,24 +29,24 @@ class MainScreen(Screen[None], inherit_bindings=False):
         self.is_maximised = False
         self._title_bar, self._status = TitleBar(session), StatusLine(session)
         self._title_bar.tabs = tuple(pane.TAB for pane in self.panes)
-        self._splash, self._row = Splash(session), Horizontal(*self.panes, id="panes")
-        self._splash.display, self._row.display = True, False
-        session.on_view += [*(pane.load for pane in self.panes), self._arrange]
-        session.on_selection += [*(pane.follow for pane in self.panes), self.refresh_bindings]
 
     def compose(self) -> ComposeResult:
-        yield from (self._title_bar, self._splash, self._row, self._status, KeyBar(self.session))
+        yield self._title_bar
+        yield Horizontal(*self.panes, id="panes")
+        yield from (self._status, KeyBar(self.session))
+
+    def on_mount(self) -> None:
+        self.session.on_view += [*(pane.load for pane in self.panes), self._arrange]
+        self.session.on_selection += [*(pane.follow for pane in self.panes), self.refresh_bindings]
+        self.session.changed()
 
     @property
     def is_wide(self) -> bool:
         return self.app.size.width >= _SIDE_BY_SIDE_FROM
 
     def report(self, task_name: str, step: str, share: float | None) -> None:
-        for line in (self._splash, self._status):
-            line.report(
-                task_name if line is self._status or self._splash.display else "", step, share
-            )
-        self._status.display = bool(task_name and self.session.builds)
+        self._status.report(task_name, step, share)
+        self._status.display = bool(task_name)
         self.refresh_bindings()
 
     def show_pane(self, pane: Pane) -> None:
@@ -74,9 +74,6 @@ class MainScreen(Screen[None], inherit_bindings=False):
 
     def _arrange(self) -> None:
         self.set_class(self.app.size.height < _SHORT_BELOW, "short")
-        if not self.session.builds:
-            return
-        self._splash.display, self._row.display = False, True
         for pane in self.panes:
             pane.display = pane is self.pane or (self.is_wide and not self.is_maximised)
             pane.set_class(pane is self.pane, "active")

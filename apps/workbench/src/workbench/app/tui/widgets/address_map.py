@@ -175,22 +175,24 @@ class AddressMap(Canvas):
             return " ", colors.faint, colors.faint
         if region and session.filter and not matching([region], session.filter):
             return GLYPHS[cell.part], colors.faint, colors.faint
-        fills_window = region and 2 * region.size > self.window.stop - self.window.start
+        zoomed = self.zoomed
+        fills_window = region and zoomed and 2 * region.size > zoomed.stop - zoomed.start
         is_lit = region and region.name in session.selection.regions
-        if is_lit and cell.part not in ("padding", "scales") and not (self.zoomed and fills_window):
+        if is_lit and cell.part not in ("padding", "scales") and not fills_window:
             written = region and region.name in session.selection.written
             return "w" if written else GLYPHS[cell.part], colors.lit_fill, colors.lit_label
-        styles = (table[cell.part][cell.shade] for table in (colors.fills, colors.labels))
-        return GLYPHS[cell.part], next(styles), next(styles)
+        part, _, shade = cell
+        return GLYPHS[part], colors.fills[part][shade], colors.labels[part][shade]
 
     def _mark_small_regions(
         self, grid: Grid, build: OpenBuild, cells: list[Cell], width: int
     ) -> None:
-        lit, span = self.session.selection.regions, self.window.stop - self.window.start
+        lit, window = self.session.selection.regions, self.window
+        span = window.stop - window.start
         for name in lit if len(lit) <= _MOST_MARKS else ():
             region = build.regions.get(name)
-            if region and region.offset in self.window and region.size * len(cells) < span:
-                index = (region.offset - self.window.start) * len(cells) // span
+            if region and region.offset in window and region.size * len(cells) < span:
+                index = (region.offset - window.start) * len(cells) // span
                 under = cells[index]
                 if not (under.region and under.region.name in lit):
                     style = self._look(under)[1] + self.palette.lit

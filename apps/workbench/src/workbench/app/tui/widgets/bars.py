@@ -1,4 +1,4 @@
-"""The lines above and below the panes, and what stands in for the panes until a build opens."""
+"""The lines above and below the panes, and the progress that stands in for them."""
 
 from time import monotonic
 

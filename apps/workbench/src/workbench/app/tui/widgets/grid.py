@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import groupby, repeat
 from operator import itemgetter
 
 from rich.cells import cell_len, set_cell_size
@@ -24,15 +24,20 @@ class Grid:
 
     def __init__(self, width: int, height: int) -> None:
         self.width, self.height = width, height
-        self._rows = [[_BLANK] * width for _ in range(height)]
+        self.rows = [[_BLANK] * width for _ in range(height)]
 
     def put(self, x: int, y: int, glyph: str, style: Style) -> None:
         if 0 <= x < self.width and 0 <= y < self.height:
-            self._rows[y][x] = (glyph, style)
+            self.rows[y][x] = (glyph, style)
 
     def write(self, x: int, y: int, text: str, style: Style) -> int:
         """Write any text, and return the column after it."""
-        for glyph in plain(text):
+        text = plain(text)
+        if x >= 0 and 0 <= y < self.height and cell_len(text) == len(text):
+            fitting = text[: max(self.width - x, 0)]
+            self.rows[y][x : x + len(fitting)] = zip(fitting, repeat(style))
+            return x + len(text)
+        for glyph in text:
             cells = 1 if glyph.isascii() else cell_len(glyph)
             if cells:
                 self.put(x, y, glyph, style)
@@ -49,16 +54,14 @@ class Grid:
     def dot(self, x: float, y: float, style: Style) -> None:
         """Set one braille dot, of the two by four in a cell, at fractional coordinates."""
         if 0 <= x < self.width and 0 <= y < self.height:
-            there = ord(self._rows[int(y)][int(x)][0] or " ")
+            there = ord(self.rows[int(y)][int(x)][0] or " ")
             dots = there if there >> 8 == _BRAILLE >> 8 else _BRAILLE
             self.put(int(x), int(y), chr(dots | _DOT_BITS[int(y % 1 * 4)][int(x % 1 * 2)]), style)
 
-    def strips(self, base: Style) -> list[Strip]:
-        def segments(row: list[Span]) -> Iterable[Segment]:
-            for style, run in groupby(row, itemgetter(1)):
-                yield Segment("".join(map(itemgetter(0), run)), base + style)
-
-        return [Strip(segments(row)).adjust_cell_length(self.width, base) for row in self._rows]
+    def strip(self, y: int, base: Style) -> Strip:
+        runs = groupby(self.rows[y] if y < self.height else (), itemgetter(1))
+        segments = [Segment("".join(map(itemgetter(0), run)), base + style) for style, run in runs]
+        return Strip(segments).adjust_cell_length(self.width, base)
 
 
 def fit(text: str, width: int) -> str:

@@ -61,11 +61,12 @@ class RooflinePlot(Canvas):
         kernels: frozenset[str]
 
     series: Series | None = None
+    _backdrop: tuple[object, LogAxes, Grid] | None = None
     old: Series | None = None
     _names_at: dict[tuple[int, int], list[str]]
 
     def show(self, series: Series, old: Series | None) -> None:
-        self.series, self.old, self._names_at = series, old, {}
+        self.series, self.old, self._names_at, self._backdrop = series, old, {}, None
         self.redraw()
 
     def on_click(self, event: Click) -> None:
@@ -79,12 +80,12 @@ class RooflinePlot(Canvas):
     def draw(self, grid: Grid) -> None:
         if self.series is None:
             return
-        colors, axes = self.palette, _axes(grid, [self.series, self.old or self.series])
-        axes.draw(grid, colors.faint, colors.muted)
-        if self.old:
-            self._draw_old(grid, axes, self.old, self.series)
-        self._draw_roofs(grid, axes, self.series)
-        self._draw_points(grid, axes, self.series)
+        colors = self.palette
+        if not self._backdrop or self._backdrop[0] != (self.size, colors.text):
+            self._backdrop = ((self.size, colors.text), *self._draw_backdrop(self.series))
+        _, axes, backdrop = self._backdrop
+        grid.rows = [row.copy() for row in backdrop.rows]
+        self._draw_points(grid, self.series)
         is_measured = any((k.phase, k.name) in self.series.measured for k in self.series.kernels)
         grid.write(0, 0, f"FLOP/s, {'measured' if is_measured else 'modelled'}", colors.muted)
         grid.write(grid.width - 8, axes.bottom, " FLOP/B ", colors.muted)
@@ -92,6 +93,19 @@ class RooflinePlot(Canvas):
         key += [("•●◉", colors.primary), (" more time  ", colors.muted)]
         key += [("◆", colors.lit), (" selected", colors.muted)]
         grid.write_line(max(grid.width - sum(len(text) for text, _ in key), 18), 0, key)
+
+    def _draw_backdrop(self, series: Series) -> tuple[LogAxes, Grid]:
+        """All that the selection does not change."""
+        axes = _axes(grid := Grid(*self.size), [series, self.old or series])
+        axes.draw(grid, self.palette.faint, self.palette.muted)
+        if self.old:
+            self._draw_old(grid, axes, self.old, series)
+        self._draw_roofs(grid, axes, series)
+        self._names_at = defaultdict(list)
+        for name, point in series.points.items():
+            x, y = axes.place(*point)
+            self._names_at[int(x), int(y)].append(name)
+        return axes, grid
 
     def _draw_roofs(self, grid: Grid, axes: LogAxes, series: Series) -> None:
         colors, bandwidth, main = self.palette, series.target.memory.bandwidth, series.main_peak()
@@ -126,13 +140,8 @@ class RooflinePlot(Canvas):
         for x, y in (axes.place(*start) for start, _ in moves):
             grid.put(int(x), int(y), "○", colors.muted)
 
-    def _draw_points(self, grid: Grid, axes: LogAxes, series: Series) -> None:
+    def _draw_points(self, grid: Grid, series: Series) -> None:
         colors, lit = self.palette, self.session.selection.kernels
-        places = {point: axes.place(*point) for point in set(series.points.values())}
-        self._names_at = defaultdict(list)
-        for name, point in series.points.items():
-            x, y = places[point]
-            self._names_at[int(x), int(y)].append(name)
         total = sum(series.seconds.values()) or 1
         for (x, y), names in self._names_at.items():
             share = sum(map(series.seconds.__getitem__, names)) / total

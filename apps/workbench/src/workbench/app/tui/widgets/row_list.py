@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from rich.segment import Segment
+from rich.style import Style
 from textual.binding import Binding, BindingType
 from textual.events import Click
-from textual.geometry import Size
+from textual.geometry import Region, Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from workbench.app.table import Column
 from workbench.app.tui.palette import palette
-from workbench.app.tui.widgets.grid import fit, fit_name
+from workbench.app.tui.widgets.canvas import refresh_changed
+from workbench.app.tui.widgets.grid import Span, fit, fit_name
 from workbench.app.tui.widgets.outline import Outline, children, key_of
 
 Sized = tuple[Column, int]
@@ -62,6 +64,8 @@ class RowList(ScrollView, can_focus=True):
         self.cursor = 0
         self.empty_text = "nothing to show"
         self._mark: Callable[[Any], str] = lambda row: ""
+        self._lines: list[Span] = []
+        self._view: object = None
 
     @property
     def row(self) -> Any:
@@ -77,7 +81,8 @@ class RowList(ScrollView, can_focus=True):
         self._mark = mark
         if follow and self.outline.rows and (self.outline.is_open(self.row) or not mark(self.row)):
             self._place(self._first_lit())
-        self.refresh()
+        else:
+            self._repaint()
 
     def reveal(self, name: str) -> bool:
         """Put the cursor on a row, unfolding what hides it. False if there is none."""
@@ -109,8 +114,9 @@ class RowList(ScrollView, can_focus=True):
         self.cursor = max(min(index, len(self.outline.rows) - 1), 0)
         lowest = self.cursor - max(self.size.height - 2, 0)
         top = min(max(self.scroll_offset.y, lowest), self.cursor)
-        self.scroll_to(y=top, animate=False, force=True, immediate=True)
-        self.refresh()
+        if top != self.scroll_offset.y:
+            self.scroll_to(y=top, animate=False, force=True, immediate=True)
+        self._repaint()
 
     def _move(self, index: int) -> None:
         self._place(index)
@@ -192,35 +198,54 @@ class RowList(ScrollView, can_focus=True):
             *(c for c in self.columns if c[0].key in kept),
         ]
 
-    def render_line(self, y: int) -> Strip:
-        colors, index = palette(self.app.current_theme.dark), self.scroll_offset.y + y - 1
-        if y == 0:
-            text, style = self._header(), colors.muted
-        elif index < len(self.outline.rows):
+    def _repaint(self) -> None:
+        old, self._lines = self._lines, []
+        if old and self.size.area:
+            refresh_changed(self, old, self._visible_lines())
+        else:
+            self.refresh()
+
+    def _visible_lines(self) -> list[Span]:
+        colors, top = palette(self.app.current_theme.dark), self.scroll_offset.y
+        view = (self.size, top, self.has_focus, colors.text)
+        if self._lines and view == self._view:
+            return self._lines
+        columns = self._fitted()
+        self._view, self._lines = view, [(self._header(columns), colors.muted)]
+        for index in range(top, min(top + self.size.height - 1, len(self.outline.rows))):
             mark = self._mark(self.outline.rows[index])
-            text, style = self._row_text(index, mark), colors.lit if mark else colors.text
+            style = colors.lit if mark else colors.text
             if index == self.cursor:
                 style += colors.cursor if self.has_focus else colors.idle_cursor
-        else:
-            text, style = f"   {self.empty_text}" * (index == 0), colors.muted
-        style = self.rich_style + style
+            self._lines.append((self._row_text(index, mark, columns), style))
+        if not self.outline.rows:
+            self._lines.append((f"   {self.empty_text}", colors.muted))
+        return self._lines
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        self._visible_lines()
+        return super().render_lines(crop)
+
+    def render_line(self, y: int) -> Strip:
+        text, style = self._lines[y] if y < len(self._lines) else ("", Style())
+        style = Style(bgcolor=self.visual_style.rich_style.bgcolor) + style
         return Strip([Segment(text, style)]).adjust_cell_length(self.size.width, style)
 
-    def _header(self) -> str:
+    def _header(self, columns: list[Sized]) -> str:
         def title(column: Column) -> str:
             is_sorted = self.outline.sorted_by and self.outline.sorted_by.key == column.key
             return f"{column.title}{'▴▾'[self.outline.descending] if is_sorted else ''}"
 
-        (name, width), *others = self._fitted()
+        (name, width), *others = columns
         return " ".join(
             [fit(f"   {title(name)}", width), *(_cell(title(c), c, w) for c, w in others)]
         )
 
-    def _row_text(self, index: int, mark: str) -> str:
+    def _row_text(self, index: int, mark: str, columns: list[Sized]) -> str:
         row, indent = self.outline.rows[index], " " * min(self.outline.depths[index], 8)
         arrow = "▾" if self.outline.is_open(row) else "▸" if children(row) else " "
         start = f"{mark or ' '}{indent}{arrow} "
-        (_, width), *others = self._fitted()
+        (_, width), *others = columns
         cells = (_cell(column.text(row), column, width) for column, width in others)
         return " ".join([start + fit_name(row.name, width - len(start)), *cells])
 
