@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 from typing import Annotated
 
@@ -30,6 +31,7 @@ def command(
             "tui needs a terminal; in a script or a pipe, use 'workbench show', 'regions', "
             "'buffers', 'ops' and 'diff'"
         )
+    os.environ.setdefault("TEXTUAL_FPS", "240")  # A frame waits for one tick of this clock.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     from workbench.app.tui.app import WorkbenchApp
 

@@ -76,7 +76,10 @@ class MainScreen(Screen[None], inherit_bindings=False):
         self.set_class(self.app.size.height < _SHORT_BELOW, "short")
         for pane in self.panes:
             pane.display = pane is self.pane or (self.is_wide and not self.is_maximised)
-            pane.set_class(pane is self.pane, "active")
+            if pane.has_class("active") != (pane is self.pane):
+                # Only its border depends on the class, so its contents keep their styles.
+                pane.set_class(pane is self.pane, "active", update=False)
+                self.app.stylesheet.apply(pane)
         self.set_focus(self.pane.table, scroll_visible=False)
         self._title_bar.active = self.panes.index(self.pane)
         self._title_bar.redraw()

@@ -56,8 +56,8 @@ class BuildsPane(Pane):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.overview, self.details = Overview(session), Details(session)
-        self.modules = RowList(_MODULE_COLUMNS, id="modules")
-        self.changes = RowList(_CHANGE_COLUMNS, id="changes")
+        self.modules = RowList("modules", _MODULE_COLUMNS, self._select)
+        self.changes = RowList("changes", _CHANGE_COLUMNS, self._select)
         self.changes.empty_text = "comparing…"
         self._compared: tuple[OpenBuild, OpenBuild, Diff] | None = None
         self._seen_models: set[str] = set()
@@ -135,8 +135,7 @@ class BuildsPane(Pane):
             facts = [("", f"{row.show(row.old)} → {row.show(row.new)}")]
             self.details.show(row.name, facts + [("", part) for part in row.why.split(", ")])
 
-    def on_row_list_moved(self, moved: RowList.Moved) -> None:
-        row = moved.row
+    def _select(self, row: Any) -> None:
         if isinstance(row, Module) or not (row.regions or row.kernels):
             self.session.select(Selection(row.regions, row.kernels, owner=self))
         elif row.regions:

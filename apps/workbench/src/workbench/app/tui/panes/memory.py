@@ -19,6 +19,7 @@ from workbench.app.tui.widgets.row_list import RowList
 from workbench.app.tui.widgets.values_view import ValuesView
 from workbench.core.build import IMAGE_FILE
 from workbench.core.errors import WorkbenchError
+from workbench.core.program import Buffer
 from workbench.core.result import Region
 from workbench.core.units import parse_bytes, show_bytes
 
@@ -62,8 +63,8 @@ class MemoryPane(Pane):
         super().__init__(session)
         self.map, self.arena = AddressMap(session), ArenaPlot(session)
         self.values, self.details = ValuesView(session), Details(session)
-        self.regions = RowList(sized(REGION_COLUMNS, _REGION_WIDTHS), id="regions")
-        self.buffers = RowList(sized(BUFFER_COLUMNS, _BUFFER_WIDTHS), id="buffers")
+        self.regions = RowList("regions", sized(REGION_COLUMNS, _REGION_WIDTHS), self._select)
+        self.buffers = RowList("buffers", sized(BUFFER_COLUMNS, _BUFFER_WIDTHS), self._describe)
         self.buffers.empty_text = "nothing is live"
         self.entered: Region | None = None
         self._mapped: object = None
@@ -126,11 +127,11 @@ class MemoryPane(Pane):
         self.buffers.light(
             lambda row: "" if touched.isdisjoint((row.name, *row.overwritten_by)) else LIT, False
         )
-        self._describe_buffer()
+        self._describe(self.buffers.row)
         self._retitle()
 
-    def _describe_buffer(self) -> None:
-        now, buffer = self.arena.now, self.buffers.row
+    def _describe(self, buffer: Buffer | None) -> None:
+        now = self.arena.now
         facts = [(f"kernel {now}", self.session.kernels[now].name)]
         self.details.show(
             buffer.name if buffer else "", facts + (buffer_facts(buffer) if buffer else [])
@@ -154,15 +155,12 @@ class MemoryPane(Pane):
         self._enter(None)
         self.follow()
 
-    def on_row_list_moved(self, moved: RowList.Moved) -> None:
-        if moved.table is self.buffers:
-            self._describe_buffer()
-            return
+    def _select(self, row: Any) -> None:
         if self.entered:  # Once inside a region, the view goes along to the next.
-            row = members(moved.row)[0]
-            if row is not self.entered and row.kind != "activation":
-                self._enter(row)
-        self.session.select_regions(names(moved.row), self)
+            region = members(row)[0]
+            if region is not self.entered and region.kind != "activation":
+                self._enter(region)
+        self.session.select_regions(names(row), self)
 
     def on_row_list_chosen(self, chosen: RowList.Chosen) -> None:
         if isinstance(chosen.row, Region):

@@ -63,7 +63,7 @@ class RooflinePane(Pane):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.plot, self.details = RooflinePlot(session), Details(session)
-        self.ops = RowList(id="ops")
+        self.ops = RowList("ops", (), lambda row: session.select_kernels(names(row), self))
         self.showing_manifest = False
         self._workloads: tuple[Target, list[Kernel]] | None = None
         self._columns = op_columns({})
@@ -130,9 +130,6 @@ class RooflinePane(Pane):
         self.load()
         self.follow()
         self.refresh_bindings()
-
-    def on_row_list_moved(self, moved: RowList.Moved) -> None:
-        self.session.select_kernels(names(moved.row), self)
 
     def on_roofline_plot_picked(self, picked: RooflinePlot.Picked) -> None:
         self.ops.focus()

@@ -45,20 +45,15 @@ class RowList(ScrollView, can_focus=True):
     ]
 
     @dataclass
-    class Moved(Message):
-        """The user put the cursor on a row."""
-
-        table: "RowList"
-        row: Any
-
-    @dataclass
     class Chosen(Message):
         """The user entered a row that does not unfold."""
 
         row: Any
 
-    def __init__(self, columns: Sequence[Sized] = (), id: str | None = None) -> None:
+    def __init__(self, id: str, columns: Sequence[Sized], moved: Callable[[Any], None]) -> None:
+        """`moved` is a call and not a message, so that all panes change in the same frame."""
         super().__init__(id=id)
+        self._moved = moved
         self.columns = columns
         self.outline = Outline()
         self.cursor = 0
@@ -121,7 +116,7 @@ class RowList(ScrollView, can_focus=True):
     def _move(self, index: int) -> None:
         self._place(index)
         if self.outline.rows:
-            self.post_message(self.Moved(self, self.row))
+            self._moved(self.row)
 
     def on_resize(self) -> None:
         self._place(self.cursor)
