@@ -87,13 +87,14 @@ class WorkbenchApp(App[WorkbenchError | None]):
         self.set_interval(_WATCH_SECONDS, self._watch)
 
     def _watch(self) -> None:
-        self.run_worker(self.loader.reload_changed, group="reload")
+        self.run_worker(self.loader.reload_changed(), group="reload")
 
-    def notify(self, message: str, **options: Any) -> None:  # type: ignore[override]
+    def notify(self, message: str, **options: Any) -> None:
         """Messages hold users' text, so none is markup."""
         is_error = options.get("severity") == "error"
-        defaults: dict[str, Any] = {"timeout": _ERROR_SECONDS} if is_error else {}
-        super().notify(plain(message), **defaults | options | {"markup": False})
+        options.setdefault("timeout", _ERROR_SECONDS if is_error else None)
+        options["markup"] = False
+        super().notify(plain(message), **options)
 
     def _on_error(self, error: WorkbenchError) -> None:
         if self._is_starting and not self.session.builds:

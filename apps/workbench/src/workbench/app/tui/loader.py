@@ -130,4 +130,4 @@ class Loader:
             build.metrics = await to_thread(_further_metrics, build)
             self._on_metrics()
 
-        self._app.run_worker(job, group="metrics")
+        self._app.run_worker(job(), group="metrics")

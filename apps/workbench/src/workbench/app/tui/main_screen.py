@@ -3,7 +3,9 @@
 from textual.app import ComposeResult
 from textual.containers import Horizontal
 from textual.events import DescendantFocus, MouseDown
+from textual.reactive import Reactive
 from textual.screen import Screen
+from textual.widget import Widget
 
 from workbench.app.tui.panes.builds import BuildsPane
 from workbench.app.tui.panes.memory import MemoryPane
@@ -18,6 +20,8 @@ _SHORT_BELOW = 34
 
 class MainScreen(Screen[None], inherit_bindings=False):
     AUTO_FOCUS = ""
+    focused: Reactive[Widget | None] = Reactive(None, repaint=False)
+    """As inherited, each change of focus would repaint the whole screen."""
 
     def __init__(self, session: Session) -> None:
         super().__init__()

@@ -41,7 +41,7 @@ _CHANGE_COLUMNS = (
     (Column("why", "why"), 44),
 )
 _MODULE_COLUMNS = (
-    (number("size", "bytes", show_bytes), 10),
+    (number("size", "bytes", show_bytes), 11),
     (number("seconds", "time", show_seconds), 9),
 )
 

@@ -24,14 +24,14 @@ from workbench.core.result import Region
 from workbench.core.units import parse_bytes, show_bytes
 
 _REGION_WIDTHS = {
-    "size": 10,
+    "size": 11,
     "padding_bytes": 10,
     "format": 18,
     "offset": 12,
     "kind": 11,
     "shape": 20,
 }
-_BUFFER_WIDTHS = {"size": 10, "first": 5, "last": 5, "offset": 10, "format": 14, "shape": 20}
+_BUFFER_WIDTHS = {"size": 11, "first": 5, "last": 5, "offset": 10, "format": 14, "shape": 20}
 
 
 class MemoryPane(Pane):

@@ -108,7 +108,9 @@ class Overview(Canvas):
             lines.append(self._figure(name, _seconds_of(name), show_seconds, bound))
         for key, label, show in _SIMULATED:
             if key in build.metrics:
-                lines.append(self._figure(label, _metric(key), show, [("simulated", colors.muted)]))
+                lines.append(
+                    self._figure(label, _metric(key), show, [("short prompt", colors.muted)])
+                )
         return lines
 
     def _figure(self, label: str, figure: Figure, show: Callable[[float], str], rest: Line) -> Line:

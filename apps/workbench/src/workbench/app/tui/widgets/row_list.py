@@ -22,7 +22,7 @@ from workbench.app.tui.widgets.outline import Outline, children, key_of
 Sized = tuple[Column, int]
 """A column, and the cells that it takes."""
 _NAME = Column("name", "name")
-_LEAST_NAME_CELLS, _MOST_NAME_CELLS = 20, 64
+_LEAST_NAME_CELLS, _MOST_NAME_CELLS = 19, 64
 _FAR = 1 << 40
 
 
@@ -117,6 +117,10 @@ class RowList(ScrollView, can_focus=True):
         self._place(index)
         if self.outline.rows:
             self._moved(self.row)
+
+    def watch_has_focus(self, _has_focus: bool) -> None:
+        """Only the cursor's line shows the focus, so no style needs updating."""
+        self._repaint()
 
     def on_resize(self) -> None:
         self._place(self.cursor)
