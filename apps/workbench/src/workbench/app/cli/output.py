@@ -70,7 +70,15 @@ def fields_text(fields: Iterable[tuple[str, str]]) -> str:
 
 
 def tell(message: str) -> None:
-    print(plain(message), file=sys.stderr, flush=True)
+    write_stderr(f"{plain(message)}\n")
+
+
+def write_stderr(text: str) -> None:
+    """Messages are lost, and nothing else, once their reader has gone."""
+    try:
+        print(text, end="", file=sys.stderr, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def warn(warnings: Iterable[str]) -> None:

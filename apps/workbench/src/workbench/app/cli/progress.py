@@ -8,6 +8,7 @@ from threading import Event, Thread
 from time import monotonic
 from typing import Self
 
+from workbench.app.cli.output import write_stderr
 from workbench.app.text import plain
 
 _QUIET_SECONDS = 1.0
@@ -46,8 +47,8 @@ class ProgressDisplay:
             what, share = self._step
             figures = f"{'' if share is None else f' {share:.0%}'} ({monotonic() - start:.0f} s)"
             room = shutil.get_terminal_size().columns - len(figures) - 3
-            _write(f"{_CLEAR_LINE}{next(spinner)} {plain(what)[:room]}{figures}")
-        _write(_CLEAR_LINE)
+            write_stderr(f"{_CLEAR_LINE}{next(spinner)} {plain(what)[:room]}{figures}")
+        write_stderr(_CLEAR_LINE)
 
     def _log(self) -> None:
         last = ""
@@ -55,9 +56,5 @@ class ProgressDisplay:
             what, share = self._step
             line = plain(what) + ("" if share is None else f" {int(share * 10) * 10}%")
             if line != last:
-                _write(f"{line}\n")
+                write_stderr(f"{line}\n")
             last = line
-
-
-def _write(text: str) -> None:
-    print(text, end="", file=sys.stderr, flush=True)
