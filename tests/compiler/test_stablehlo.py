@@ -19,16 +19,19 @@ from workbench.simulator.run.text import feed, prefill
 PROMPT = [3, 14, 15, 92, 65, 35, 8, 9, 79]
 
 
-def driven(result, folder):
+def driven(result, folder, *flags):
     export(result.save(folder / "build"), "stablehlo", folder / "export")
-    return Driver(folder / "export", compiled=compile_export(folder / "export", flags=QUICK))
+    return Driver(
+        folder / "export", compiled=compile_export(folder / "export", flags=(*QUICK, *flags))
+    )
 
 
-def test_a_paged_ring_gives_transformers_logits(tmp_path):
-    model = tiny_checkpoint("mistral", tmp_path / "model", num_hidden_layers=1)
+def test_a_paged_ring_gives_transformers_logits_with_data_tiling(tmp_path):
+    heads = {"num_attention_heads": 6, "head_dim": 8}  # Groups of three fill no tile.
+    model = tiny_checkpoint("mistral", tmp_path / "model", num_hidden_layers=1, **heads)
     sizes = {"context": 16, "prefill": 4, "page_size": 2, "batch": 2}
     result = compile_model(tmp_path / "model", "adreno", with_weights=True, **sizes, **FP32)
-    driver, tokens = driven(result, tmp_path), list(PROMPT)
+    driver, tokens = driven(result, tmp_path, "--iree-opt-data-tiling=true"), list(PROMPT)
     for ours in driver.logits(PROMPT):
         with torch.no_grad():
             theirs = model(torch.tensor([tokens])).logits[0, -1]

@@ -23,8 +23,9 @@ def read_bytes(path: Path, what: str, limit_bytes: int) -> bytes:
     """A file's bytes. `what` names it in errors, as in "target file"."""
     try:
         with path.open("rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > limit_bytes
-            data = b"" if too_large else file.read(limit_bytes + 1)
+            size = os.fstat(file.fileno()).st_size  # A pipe has none.
+            too_large = size > limit_bytes
+            data = b"" if too_large else file.read((size or limit_bytes) + 1)
     except (OSError, ValueError) as error:
         raise WorkbenchError(f"cannot read {what} {path}: {_cause(error)}") from None
     if too_large or len(data) > limit_bytes:

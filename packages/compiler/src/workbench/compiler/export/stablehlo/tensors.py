@@ -1,7 +1,7 @@
 """The functions on values that lowerings are written in."""
 
 from collections.abc import Callable, Sequence
-from math import inf
+from math import inf, prod
 
 import numpy as np
 
@@ -70,20 +70,34 @@ def mean(x: Value, *axes: int) -> Value:
 
 
 def einsum(equation: str, left: Value, right: Value) -> Value:
-    """A product of two values. A letter that both have is summed over, unless it is kept."""
+    """A product of two values. A letter that both have is summed over, unless it is kept.
+
+    It is written as a plain matrix product or a batch of them, the forms that compilers know best.
+    """
     first, second, kept = equation.replace("->", ",").split(",")
+    sizes = dict(zip(first + second, left.shape + right.shape, strict=True))
     batch = [letter for letter in first if letter in second and letter in kept]
     summed = [letter for letter in first if letter in second and letter not in kept]
-    order = batch + [letter for letter in first + second if letter not in batch + summed]
-    sizes = dict(zip(first + second, left.shape + right.shape, strict=True))
+    rows, columns = ([x for x in each if x not in batch + summed] for each in (first, second))
 
-    def axes(letters: list[str]) -> str:
-        return f"{list(map(first.index, letters))} x {list(map(second.index, letters))}"
+    def size(letters: list[str]) -> int:
+        return prod(sizes[letter] for letter in letters)
 
-    details = f", batching_dims = {axes(batch)}, contracting_dims = {axes(summed)}"
-    operands = [left.to(FLOAT), right.to(FLOAT)]
-    product = emit("dot_general", operands, [sizes[letter] for letter in order], FLOAT, details)
-    return product.permute(*map(order.index, kept))
+    stack = [size(batch)] if size(batch) > 1 else []
+
+    def matrix(x: Value, letters: str, free: list[str]) -> Value:
+        ordered = x.to(FLOAT).permute(*map(letters.index, batch + free + summed))
+        return ordered.reshape(*stack, size(free), size(summed))
+
+    axes = "batching_dims = [0] x [0], contracting_dims = [2] x [2]"
+    details = f", {axes if stack else 'contracting_dims = [1] x [1]'}"
+    operands = [matrix(left, first, rows), matrix(right, second, columns)]
+    if stack:  # With data tiling, IREE 3.14 gets a few rows wrong if it fuses what makes them.
+        x = operands[0]
+        operands[0] = define(f"stablehlo.optimization_barrier {x.name} : {x.type}", x.shape, FLOAT)
+    product = emit("dot_general", operands, (*stack, size(rows), size(columns)), FLOAT, details)
+    order = batch + rows + columns
+    return product.reshape(*(sizes[letter] for letter in order)).permute(*map(order.index, kept))
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
