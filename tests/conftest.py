@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Two test processes already share the cores.
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -149,3 +149,10 @@ def test_a_build_runs_only_the_manifests_ops(op, copy):
     path.write_text(path.read_text().replace("aten.add.Tensor", op))
     with pytest.raises(WorkbenchError, match="cannot be run"):
         prefill(Machine(copy), PROMPT)
+
+
+def test_a_prompt_far_shorter_than_a_pass_gives_the_same_tokens(llama, tmp_path):
+    _, wide = build(tmp_path, "llama", context=64, prefill=64)
+    assert list(generate(Machine(wide), PROMPT[:3], 5)) == list(
+        generate(Machine(llama[1]), PROMPT[:3], 5)
+    )

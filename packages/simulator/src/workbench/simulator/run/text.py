@@ -13,9 +13,11 @@ from workbench.core.build import member
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import read_text
 from workbench.core.result import CompileResult
-from workbench.simulator.run.machine import Machine
+from workbench.simulator.run.machine import Machine, Observer
 
 MAX_MODEL_FILE_BYTES = 256 << 20
+_DECODE_COST = 16
+"""About how many tokens of prefill one decode step costs on a CPU."""
 
 
 class Generation(Struct, frozen=True):
@@ -92,8 +94,11 @@ def feed(machine: Machine, phase: str, tokens: Sequence[int], position: int) -> 
     return machine.execute(phase, needed)["logits"][0, -1]
 
 
-def prefill(machine: Machine, tokens: Sequence[int]) -> torch.Tensor:
-    """Begin a sequence with a prompt, a chunk at a time. Gives the last token's logits."""
+def prefill(machine: Machine, tokens: Sequence[int], sparing: bool = False) -> torch.Tensor:
+    """Begin a sequence with a prompt, a chunk at a time. Gives the last token's logits.
+
+    With `sparing`, a chunk that would be nearly all padding goes through decode instead.
+    """
     context = machine.result.settings.context or 0
     if all(phase.name != "decode" for phase in machine.result.phases):
         raise WorkbenchError(f"{machine.result.model} has no decode phase, and generates no text")
@@ -107,8 +112,9 @@ def prefill(machine: Machine, tokens: Sequence[int]) -> torch.Tensor:
     machine.reset()
     chunk = machine.phase("prefill").tokens
     for start in range(0, len(tokens), chunk):
-        if start + chunk > context:
-            # Padding would run past the last position, where a learned table ends.
+        is_sparse = sparing and (len(tokens) - start) * _DECODE_COST <= chunk
+        # Padding must not run past the last position, where a learned table ends.
+        if is_sparse or start + chunk > context:
             for position in range(start, len(tokens)):
                 logits = feed(machine, "decode", tokens[position : position + 1], position)
         else:
@@ -125,7 +131,7 @@ def generate(
     tokenizer = load_tokenizer(machine.folder)
     prompted = tokens_of(prompt, tokenizer)
     ends = model_json(machine.folder, "generation_config.json").get("eos_token_id")
-    logits, made = prefill(machine, prompted), []
+    logits, made = prefill(machine, prompted, sparing=type(machine.observer) is Observer), []
     for position in range(len(prompted), len(prompted) + new_tokens):
         made.append(int(logits.argmax()))
         is_done = (
