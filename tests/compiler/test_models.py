@@ -158,6 +158,14 @@ def test_experts_are_all_stored_and_the_expected_number_read(tmp_path):
     assert any("expected number" in note for note in result.notes)
 
 
+def test_experts_that_the_model_computes_densely_count_as_routed(tmp_path):
+    result = tiny(tmp_path, "llama4_text", context=8, fuse=False)
+    per_expert = 3 * 32 * 48
+    assert result.params - result.active_params == 2 * (4 - 1) * per_expert
+    routed = [kernel for kernel in result.phase_kernels("decode") if kernel.op == "dense_experts"]
+    assert sum(kernel.in_const_bytes for kernel in routed) == 2 * per_expert * 2
+
+
 def test_the_parts_of_a_vision_language_model_add_up(tmp_path):
     whole, decoder, vision = (tiny(tmp_path, "llava", part=p) for p in ("all", "decoder", "vision"))
     true_count = sum(parameter.numel() for parameter in tiny_model("llava").parameters())

@@ -82,6 +82,14 @@ def experts(a):
     )
 
 
+@recounts("dense_experts")
+def dense_experts(a):
+    a.bias = None
+    tally = experts(a)
+    tally.reads["x"] = sum(a.x.shape[2] for token in a.expert_ids.values for _ in token)
+    return tally
+
+
 @recounts("causal_conv")
 def causal_conv(a):
     taps = sum(2 for _ in range(a.weight.shape[1]))

@@ -16,6 +16,7 @@ MODEL_DTYPE = "bfloat16"
 """What models are traced in. A tensor of this dtype takes the chosen format; others keep theirs."""
 COPY = "aten.clone.default"
 """The one op for a copy or a cast: its output's tensor says which dtype and order result."""
+EXPERT_OPS = ("experts", "dense_experts")
 POSITION, LENGTH = "position", "length"
 """Run-time inputs: the tokens already cached, and how many of this pass's tokens are real."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from math import prod
 
-from workbench.compiler.graph import ModelFacts, Trace
+from workbench.compiler.graph import EXPERT_OPS, ModelFacts, Trace
 from workbench.compiler.passes.forms import FormatChoice
 from workbench.compiler.source.quantization import Scheme
 from workbench.core.result import Settings
@@ -17,7 +17,7 @@ def active_params(params: int, traces: Iterable[Trace]) -> int:
     idle = {}
     for trace in traces:
         for step in trace.steps:
-            for key in ("weight", "bias") if step.op == "experts" else ():
+            for key in ("weight", "bias") if step.op in EXPERT_OPS else ():
                 if (operand := step.inputs.get(key)) is not None:
                     experts, routed = operand.view.shape[0], step.inputs["expert_ids"].view.shape[1]
                     each = prod(trace.tensors[operand.tensor].shape) // experts
@@ -28,7 +28,7 @@ def active_params(params: int, traces: Iterable[Trace]) -> int:
 def notes(traces: dict[str, Trace], formats: FormatChoice) -> tuple[str, ...]:
     ops = {step.op for trace in traces.values() for step in trace.steps}
     found = []
-    if "experts" in ops:
+    if ops.intersection(EXPERT_OPS):
         found.append(
             "Expert traffic is modelled: a pass reads the expected number of distinct experts, "
             "each token choosing uniformly and independently."

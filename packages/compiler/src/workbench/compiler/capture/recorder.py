@@ -3,14 +3,16 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from math import isfinite, prod
+from math import prod
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
+from workbench.compiler.capture.calls import describe, plain_argument
+from workbench.compiler.capture.shapes import ShapeInference
 from workbench.compiler.capture.values import Values
-from workbench.compiler.graph import COPY, Role, Tensor
+from workbench.compiler.graph import Role, Tensor
 from workbench.core.errors import WorkbenchError
 from workbench.core.program import Operand, Step
 from workbench.core.views import TensorView
@@ -26,9 +28,6 @@ from workbench.perf_counter.tape import (
 MAX_STEPS = 500_000
 
 aten = torch.ops.aten
-_PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
-_FILLS = {"zeros": 0, "zero": 0, "empty": 0, "empty_strided": 0, "ones": 1, "full": 0, "fill": 0}
-_COPIES = {"clone": "self", "_to_copy": "self", "lift_fresh_copy": "self", "copy": "src"}
 _SHAPED_BY_VALUES = {aten.nonzero, aten._unique2, aten.unique_consecutive, aten.bincount}
 _READS_VALUES = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_nonzero}
 _RETYPING_VIEWS = {
@@ -36,7 +35,6 @@ _RETYPING_VIEWS = {
     aten.view_as_real.default: aten.view_as_real_copy.default,
 }
 """A tensor of the graph has one dtype, so these become steps."""
-_Metadata = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 
 class TooManySteps(WorkbenchError):
@@ -53,7 +51,7 @@ class Recorder(Tape):
         self.values = Values(self.steps, self.tensors)
         self._max_steps = max_steps
         self._bound: dict[int, str] = {}
-        self._shapes: dict[object, tuple[bool, list[_Metadata]]] = {}
+        self._shapes = ShapeInference()
         self._paused = False
 
     def _enter_module(self, module: torch.nn.Module, args: object) -> None:
@@ -138,7 +136,7 @@ class Recorder(Tape):
     ) -> None:
         with self.paused():
             operands = {k: self.operand(v) for k, v in inputs.items() if v is not None}
-        given = {key: _plain(value) for key, value in attrs.items() if value is not None}
+        given = {key: plain_argument(value) for key, value in attrs.items() if value is not None}
         self._append(op, operands, given, outputs)
 
     def on_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -168,7 +166,7 @@ class Recorder(Tape):
             named = named_arguments(op, args, kwargs)
         if written := written_arguments(op):
             return self._write_in_place(op, named, written[0])
-        result = self._infer(op, args, kwargs, named)
+        result = self._shapes.infer(op, args, kwargs, named)
         self._record(op, named, result_tensors(result))
         return result
 
@@ -197,58 +195,10 @@ class Recorder(Tape):
                 plain += map(self.constant, self.value_of(index).nonzero(as_tuple=True))
         return plain
 
-    def _infer(
-        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], named: dict[str, Any]
-    ) -> Any:
-        """Run the meta kernel once per distinct call: most are Python, and layers repeat."""
-        key = (op, *((name, _signature(value)) for name, value in named.items()))
-        if key not in self._shapes:
-            result = op(*args, **kwargs)
-            found = [(tuple(t.shape), t.stride(), t.dtype) for t in result_tensors(result)]
-            if not found:
-                return result
-            self._shapes[key] = (isinstance(result, torch.Tensor), found)
-        single, metadata = self._shapes[key]
-        fresh = [
-            torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-            if _is_dense(shape, strides)
-            else torch.empty(shape, dtype=dtype, device="meta")
-            for shape, strides, dtype in metadata
-        ]
-        return fresh[0] if single else tuple(fresh)
-
     def _record(self, op: Any, named: dict[str, Any], results: list[torch.Tensor]) -> None:
         if results:
-            name, inputs, attrs = self._describe(op, named, results[0])
+            name, inputs, attrs = describe(op, named, results[0], self.operand)
             self._append(name, inputs, attrs, tuple(map(self._fresh, results)))
-
-    def _describe(
-        self, op: Any, named: dict[str, Any], result: torch.Tensor
-    ) -> tuple[str, dict[str, Operand], dict[str, Any]]:
-        """The out-of-place step for a call. All copies become one op, and so do all fills."""
-        base = op.overloadpacket.__name__.removesuffix("_")
-        if base == "fill" and isinstance(named["value"], torch.Tensor):
-            base, named = "copy", {"src": named["value"]}
-        if base in _COPIES:
-            source = self.operand(named[_COPIES[base]])
-            spread = Operand(source.tensor, source.view.expand(tuple(result.shape)))
-            return COPY, {"self": spread}, {}
-        fill = _FILLS.get(base.removeprefix("new_").removesuffix("_like"))
-        if fill is not None:
-            fill = named.get("fill_value", named.get("value", fill))
-            full = {"size": result.shape, "fill_value": fill, "dtype": result.dtype}
-            return "aten.full.default", {}, {key: _plain(value) for key, value in full.items()}
-        inputs, attrs = {}, {}
-        for name, value in named.items():
-            if isinstance(value, torch.Tensor):
-                inputs[name] = self.operand(value)
-            elif name not in _PLACEMENT:
-                attrs[name] = _plain(value)
-        overload = op._overloadname
-        if overload.endswith("out") and inputs.pop("out", None):
-            overload = overload.removesuffix("out").removesuffix("_")
-            overload = overload or ("Tensor" if hasattr(op.overloadpacket, "Tensor") else "default")
-        return f"{op.namespace}.{base}.{overload}", inputs, attrs
 
     def _write_in_place(self, op: Any, named: dict[str, Any], argument: str) -> torch.Tensor:
         """Compute into a new tensor, and bind the storage to that from here on."""
@@ -259,7 +209,7 @@ class Recorder(Tape):
         held = self.tensors[old.tensor]
         if held.role in ("kv", "state"):
             raise WorkbenchError(f"{self.module_path} writes to its cache behind the cache's back")
-        name, inputs, attrs = self._describe(op, named, target)
+        name, inputs, attrs = describe(op, named, target, self.operand)
         if old.view.elements == prod(held.shape):
             view = old.view
         else:
@@ -308,24 +258,3 @@ def _is_shaped_by_values(op: Any, named: dict[str, Any]) -> bool:
     if op is aten.repeat_interleave.Tensor:
         return named.get("output_size") is None
     return op.overloadpacket in _SHAPED_BY_VALUES
-
-
-def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    return TensorView(shape, strides).end == prod(shape)
-
-
-def _signature(value: object) -> object:
-    if isinstance(value, torch.Tensor):
-        return (value.shape, value.stride(), value.dtype)
-    return tuple(value) if isinstance(value, list) else (type(value), value)
-
-
-def _plain(value: object) -> Any:
-    """An argument as JSON can hold it."""
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, torch.dtype):
-        return dtype_name(value)
-    if isinstance(value, float):
-        return float(value) if isfinite(value) else str(value)
-    return value if value is None or isinstance(value, int | str) else str(value)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from workbench.compiler.graph import Trace
 from workbench.compiler.passes.copies import drop_copies
 from workbench.compiler.passes.dead_code import drop_dead_code
+from workbench.compiler.passes.dense_experts import recognise_dense_experts
 from workbench.compiler.passes.hand_attention import recognise_hand_attention
 from workbench.compiler.passes.names import name_values
 from workbench.compiler.passes.patterns import recognise_ops
@@ -17,6 +18,7 @@ def simplify(trace: Trace, fold_constants: Callable[[Trace], Trace]) -> Trace:
         drop_copies,
         recognise_ops,
         recognise_hand_attention,
+        recognise_dense_experts,
         drop_dead_code,
         fold_constants,
         drop_dead_code,

@@ -7,7 +7,7 @@ from functools import cache, cached_property, partial
 
 from msgspec import Struct
 
-from workbench.compiler.graph import MODEL_DTYPE, Role, Trace, Weight
+from workbench.compiler.graph import EXPERT_OPS, MODEL_DTYPE, Role, Trace, Weight
 from workbench.compiler.source.quantization import Scheme
 from workbench.core.dtypes import DTYPES
 from workbench.core.errors import WorkbenchError
@@ -93,7 +93,7 @@ def _orientations(step: Step, weights: dict[str, Weight]) -> list[tuple[str, tup
             "a": -1 - step.attrs.get("trans_a", 0),
             "b": step.attrs.get("trans_b", 0) - 2,
         }
-    elif step.op in ("experts", "latent_attention", "aten.embedding.default", _CONVOLUTION):
+    elif step.op in (*EXPERT_OPS, "latent_attention", "aten.embedding.default", _CONVOLUTION):
         summed_axes = {"weight": -1}
     found = []
     for key, axis in summed_axes.items():

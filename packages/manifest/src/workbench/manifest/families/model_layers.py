@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from math import ceil
 
+from msgspec.structs import replace
+
 from workbench.core.program import MatMul
 from workbench.manifest import Call, Constraint, Entry, Option, Tensor, TensorArg, Work
 from workbench.manifest.expression import broadcast
@@ -31,7 +33,7 @@ def _experts_work(c: Call) -> Work:
         distinct = len(set(c.expert_ids.flat_values()))
     outputs, products = c.M * c.J * c.N, max(round(distinct), 1)
     return Work(
-        2 * outputs * c.K + outputs * bool(c.bias),
+        2 * outputs * c.K + outputs * bool(c.args.get("bias")),
         reads={"weight": round(distinct * c.N * c.K), "bias": round(distinct * c.N)},
         matmuls=(MatMul(products, ceil(c.M * c.J / products), c.N, c.K),),
         matmul_flops=2 * outputs * c.K,
@@ -75,6 +77,45 @@ EXPERTS = Entry(
             expert_ids=holding([[0, 3], [3, 4], [4, 0]], "int64"),
             bias=fp32(5, 6),
         ),
+    ),
+)
+
+
+def _dense_experts(x: torch.Tensor, weight: torch.Tensor, expert_ids: torch.Tensor) -> torch.Tensor:
+    def rows(width: int) -> torch.Tensor:
+        return expert_ids.long().to(x.device)[..., None].expand(-1, -1, width)
+
+    routed = _experts(x.gather(1, rows(x.shape[2])), weight, expert_ids, None)
+    return x.new_zeros((*x.shape[:2], weight.shape[1])).scatter(1, rows(weight.shape[1]), routed)
+
+
+def _dense_experts_work(c: Call) -> Work:
+    work = _experts_work(c)
+    return replace(work, reads={"weight": work.reads["weight"], "x": c.M * c.J * c.K})
+
+
+DENSE_EXPERTS = Entry(
+    name="dense_experts",
+    summary="experts, with a row of x and of y for every expert. Unrouted rows of y are zero.",
+    inputs=(
+        Tensor("x", "M, E, K"),
+        Tensor("weight", "E, N, K", constant=True),
+        Tensor("expert_ids", "M, J", INDEX),
+    ),
+    outputs=(Tensor("y", "M, E, N", "x"),),
+    constraints=(Constraint("J is from 1 to E", lambda c: 1 <= c.J <= c.E),),
+    obligations=("a token's expert_ids are distinct and below E",),
+    formula="as experts; only routed rows of x are read",
+    cost=_dense_experts_work,
+    compute=_dense_experts,
+    rows=lambda: (
+        row(
+            "Llama-4-Scout gate_up_proj, decode",
+            x=bf16(8, 16, 5120),
+            weight=bf16(16, 16384, 5120),
+            expert_ids=TensorArg((8, 1), "int64"),
+        ),
+        small(x=fp32(2, 4, 3), weight=fp32(4, 5, 3), expert_ids=holding([[0, 3], [3, 1]], "int64")),
     ),
 )
 

@@ -3,11 +3,8 @@
 import json
 import logging
 import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 
 from workbench.core.build import write_finding
-from workbench.core.errors import WorkbenchError
-from workbench.core.program import Step
+from workbench.core.errors import WorkbenchError, require
 from workbench.core.result import CompileResult
 from workbench.simulator.accuracy import ACCURACY_FILE, Accuracy, LayerError
-from workbench.simulator.run.machine import Machine, Observer
+from workbench.simulator.run.layers import LayerOutputs, finite, layer_error, watch_layers
+from workbench.simulator.run.machine import Machine
 from workbench.simulator.run.text import encoder_tokens, feed, load_tokenizer, prefill, tokens_of
 
 SAMPLE_TEXT = (
@@ -33,31 +30,9 @@ _SAMPLE_TOKENS = 48
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-class _LayerOutputs(Observer):
-    """Keeps what the layers hand on: each value that a step outside its layer takes."""
-
-    def __init__(self, result: CompileResult, phase: str, layers: Sequence[str]) -> None:
-        self.outputs: dict[str, dict[str, list[torch.Tensor]]] = defaultdict(dict)
-        known = set(layers)
-
-        def layer_of(step: Step) -> str | None:
-            paths = accumulate(step.module.split("."), lambda path, part: f"{path}.{part}")
-            return next((path for path in paths if path in known), None)
-
-        steps = [step for kernel in result.phase_kernels(phase) for step in kernel.steps]
-        made = {step.outputs[0].tensor: layer_of(step) for step in steps if step.outputs}
-        taken = {(o.tensor, layer_of(step)) for step in steps for o in step.inputs.values()}
-        taken |= {(name, None) for each in result.phases for name in each.outputs}
-        self._handed_on = {n: home for n, to in taken if (home := made.get(n)) and home != to}
-
-    def step(self, step: Step, results: tuple[torch.Tensor, ...]) -> None:
-        name = step.outputs[0].tensor if step.outputs else ""
-        if layer := self._handed_on.get(name):
-            self.outputs[layer].setdefault(name, []).append(results[0].clone())
-
-
 def load_reference(result: CompileResult, model: str | None) -> Any:
     """The transformers model that a build was compiled from, with no remote code and no pickle."""
+    require("verify", "transformers")
     import transformers
 
     hub_id = result.source.hub_id or ""
@@ -111,7 +86,7 @@ def verify(
     phases = [phase.name for phase in result.phases]
     phase = "decode" if "decode" in phases and pixels is None else phases[0]
     theirs: dict[str, torch.Tensor] = {}
-    observer = _LayerOutputs(result, phase, _watch_layers(reference, theirs))
+    observer = LayerOutputs(result, phase, watch_layers(reference, theirs))
     previous, machine.observer, ours = machine.observer, observer, observer.outputs
     try:
         if phase == "vision":
@@ -129,31 +104,11 @@ def verify(
     batch = 1
     if phase == "decode":  # Its passes can be joined only where the sequence axis leads.
         batch, theirs = result.settings.batch, {n: t for n, t in theirs.items() if len(t) == 1}
-    errors = [_layer_error(n, ours[n], theirs[n], batch) for n in theirs if n in ours]
+    errors = [layer_error(n, ours[n], theirs[n], batch) for n in theirs if n in ours]
     accuracy = _accuracy(found, expected, tuple(filter(None, errors)))
     with suppress(WorkbenchError):
         write_finding(machine.folder, ACCURACY_FILE, accuracy)
     return accuracy
-
-
-def _watch_layers(reference: Any, outputs: dict[str, torch.Tensor]) -> list[str]:
-    """Have each layer, a block in a list of them, leave its output in `outputs`."""
-
-    def keep(name: str, module: object, inputs: object, output: Any) -> None:
-        first = output[0] if isinstance(output, tuple | list) else output
-        if isinstance(first, torch.Tensor):
-            outputs[name] = first.clone()
-
-    layers = {
-        f"{path}.{index}": layer
-        for path, module in reference.named_modules()
-        if isinstance(module, torch.nn.ModuleList)
-        for index, layer in module.named_children()
-        if any(True for _ in layer.children())
-    }
-    for name, layer in layers.items():
-        layer.register_forward_hook(partial(keep, name))
-    return list(layers)
 
 
 def _tokens(
@@ -184,7 +139,7 @@ def _read(
         return _first_output(machine, phase, {"input_ids": batch}, reference)
     last, rows = prefill(machine, tokens), []
     machine.reset()
-    if isinstance(machine.observer, _LayerOutputs):
+    if isinstance(machine.observer, LayerOutputs):
         machine.observer.outputs.clear()
     for position, token in enumerate(tokens):
         progress("Running the build", position / len(tokens))
@@ -221,20 +176,6 @@ def _first_output(
     return found.flatten(0, -2), expected.flatten(0, -2)
 
 
-def _layer_error(
-    name: str, ours: dict[str, list[torch.Tensor]], theirs: torch.Tensor, batch: int
-) -> LayerError | None:
-    """A layer may hand on keys or state too: its output is the value nearest the true one."""
-    candidates = (torch.cat([each.reshape(batch, -1)[0] for each in v]) for v in ours.values())
-    expected = theirs.reshape(-1)
-    errors = [
-        _finite((found - expected).norm() / expected.norm().clamp_min(1e-30))
-        for found in candidates
-        if found.shape == expected.shape
-    ]
-    return LayerError(name, min(errors)) if errors else None
-
-
 def _accuracy(
     found: torch.Tensor, expected: torch.Tensor, layers: tuple[LayerError, ...]
 ) -> Accuracy:
@@ -242,12 +183,7 @@ def _accuracy(
     return Accuracy(
         positions=len(found),
         top1=float((found.argmax(-1) == expected.argmax(-1)).double().mean()),
-        kl=max(_finite((theirs.exp() * (theirs - ours)).sum(-1).mean()), 0.0),
-        max_error=_finite((found - expected).abs().max()),
+        kl=max(finite((theirs.exp() * (theirs - ours)).sum(-1).mean()), 0.0),
+        max_error=finite((found - expected).abs().max()),
         layers=layers,
     )
-
-
-def _finite(figure: torch.Tensor) -> float:
-    """JSON has no NaN. A run that made one is as wrong as can be."""
-    return float(figure.float().nan_to_num(nan=torch.finfo(torch.float32).max))

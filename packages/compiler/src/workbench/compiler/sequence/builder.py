@@ -1,29 +1,19 @@
-"""Hand-written sequences: a run of manifest ops over named buffers becomes a normal build."""
+"""Turns a sequence's calls into steps, refusing any that misuses a byte."""
 
-import json
 import struct
 from math import prod
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
-from msgspec import Struct
 
-from workbench.compiler.assemble import assemble
-from workbench.compiler.graph import Role, Tensor, Trace
-from workbench.compiler.plan import Schedule
-from workbench.compiler.source import Model
+from workbench.compiler.graph import Role, Tensor
+from workbench.compiler.sequence.file import Call, Declared, Slice
 from workbench.core.dtypes import dtype, element_size_bytes
 from workbench.core.errors import WorkbenchError, unknown
-from workbench.core.formats import plain_format
-from workbench.core.layout import Natural, Positive, WeightForm
 from workbench.core.program import Operand, Step
-from workbench.core.result import CompileResult, Settings
-from workbench.core.target import Target
 from workbench.core.views import TensorView
 from workbench.manifest import Entry, TensorArg, entry
 
-PHASE = "sequence"
-MAX_STEPS = 200_000
 _STRUCT_CODES = {
     "float32": "f",
     "float16": "e",
@@ -34,59 +24,10 @@ _STRUCT_CODES = {
 }
 
 
-class _Declared(Struct, frozen=True, forbid_unknown_fields=True):
-    """A buffer. One with `values` is a constant; an input that a step writes is an output too."""
-
-    shape: tuple[Positive, ...]
-    dtype: str
-    role: Literal["input", "output", "scratch"] = "scratch"
-    values: Any = None
-
-
-class _Slice(Struct, frozen=True, forbid_unknown_fields=True):
-    """Bytes of a buffer, seen in a shape and dtype. What is left out follows from the rest."""
-
-    buffer: str
-    offset: Natural = 0
-    size: Positive | None = None
-    shape: tuple[Positive, ...] | None = None
-    dtype: str | None = None
-
-
-class _Call(Struct, frozen=True, forbid_unknown_fields=True):
-    op: str
-    args: dict[str, Any] = {}
-    outputs: tuple[str | _Slice, ...] = ()
-    name: str = ""
-
-
-class _Sequence(Struct, frozen=True, forbid_unknown_fields=True):
-    steps: tuple[_Call, ...]
-    buffers: dict[str, _Declared] = {}
-    name: str = ""
-
-
-def _read(model: Model) -> _Sequence:
-    """As a list, buffers and steps come mixed, and a buffer's name is under `buffer`."""
-    try:
-        fields = json.loads(model.source.config)
-        if isinstance(fields, list):
-            items = msgspec.convert(fields, list[dict[str, Any]])
-            buffers = {str(item.pop("buffer")): item for item in items if "buffer" in item}
-            declared = set(map(id, buffers.values()))
-            fields = {"buffers": buffers, "steps": [i for i in items if id(i) not in declared]}
-        sequence = msgspec.convert(fields, _Sequence)
-    except (msgspec.ValidationError, ValueError) as error:
-        raise WorkbenchError(f"sequence {model.name}: {error} (see docs/sequences.md)") from None
-    if not 1 <= len(sequence.steps) <= MAX_STEPS:
-        raise WorkbenchError(f"sequence {model.name} must have from 1 to {MAX_STEPS:,} steps")
-    return sequence
-
-
-class _Builder:
+class Builder:
     """Checks each step against the manifest and against the bytes written so far."""
 
-    def __init__(self, buffers: dict[str, _Declared]) -> None:
+    def __init__(self, buffers: dict[str, Declared]) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.values: dict[str, Any] = {}
         self.constants: dict[str, bytes] = {}
@@ -98,7 +39,7 @@ class _Builder:
             except WorkbenchError as error:
                 raise WorkbenchError(f"buffer {name!r}: {error}") from None
 
-    def _declare(self, name: str, buffer: _Declared) -> None:
+    def _declare(self, name: str, buffer: Declared) -> None:
         if not name or name.startswith("arena."):
             raise WorkbenchError("the name is empty or an arena's; choose another")
         role: Role = "input" if buffer.role == "input" else "value"
@@ -110,7 +51,7 @@ class _Builder:
         self.tensors[name] = Tensor(buffer.shape, stored, role)
         self._written[name] = [] if role == "value" else [(0, size)]
 
-    def step(self, call: _Call, name: str) -> Step:
+    def step(self, call: Call, name: str) -> Step:
         op = entry(call.op)
         tensor_names = {spec.name for spec in op.inputs}
         inputs = {k: self._operand(v) for k, v in call.args.items() if k in tensor_names}
@@ -125,14 +66,14 @@ class _Builder:
             self._note_write(operand)
         return Step(op.name, inputs, {key: bound.args[key] for key in attrs}, outputs, name)
 
-    def _outputs(self, op: Entry, call: _Call, due: dict[str, TensorArg]) -> tuple[Operand, ...]:
+    def _outputs(self, op: Entry, call: Call, due: dict[str, TensorArg]) -> tuple[Operand, ...]:
         if len(call.outputs) != len(due):
             names = ", ".join(due) or "none"
             raise WorkbenchError(f"it lists {len(call.outputs)} outputs; {op.name} has {names}")
         outputs = []
         for given, (key, result) in zip(call.outputs, due.items(), strict=True):
             if isinstance(given, str) and given not in self.tensors:
-                self._declare(given, _Declared(result.shape, result.dtype))
+                self._declare(given, Declared(result.shape, result.dtype))
             operand = self._operand(given)
             start, end = self._span(operand)
             size = result.elements * element_size_bytes(result.dtype)
@@ -147,16 +88,16 @@ class _Builder:
                     f"its output {key} is {result.dtype}, but buffer {operand.tensor!r} is {held}"
                 )
             outputs.append(
-                self._operand(_Slice(operand.tensor, start, size, result.shape, result.dtype))
+                self._operand(Slice(operand.tensor, start, size, result.shape, result.dtype))
             )
         return tuple(outputs)
 
     def _operand(self, given: object) -> Operand:
         try:
-            piece = given if isinstance(given, _Slice) else msgspec.convert(given, str | _Slice)
+            piece = given if isinstance(given, Slice) else msgspec.convert(given, str | Slice)
         except msgspec.ValidationError as error:
             raise WorkbenchError(f"a tensor must be a buffer's name or a slice: {error}") from None
-        piece = _Slice(piece) if isinstance(piece, str) else piece
+        piece = Slice(piece) if isinstance(piece, str) else piece
         name, offset = piece.buffer, piece.offset
         if name not in self.tensors:
             raise unknown(
@@ -224,7 +165,7 @@ class _Builder:
             )
 
 
-def _packed(buffer: _Declared, stored: str) -> bytes:
+def _packed(buffer: Declared, stored: str) -> bytes:
     if stored not in _STRUCT_CODES:
         raise WorkbenchError(f"values can be given for {', '.join(_STRUCT_CODES)}, not {stored}")
     try:
@@ -234,43 +175,3 @@ def _packed(buffer: _Declared, stored: str) -> bytes:
         raise WorkbenchError(
             f"its values are not {stored} numbers in the shape {list(buffer.shape)}"
         ) from None
-
-
-def compile_sequence(model: Model, target: Target, settings: Settings) -> CompileResult:
-    """Each step is one kernel. With no output marked, the last step's are the outputs."""
-    if settings != Settings(fuse=settings.fuse, reuse=settings.reuse):
-        raise WorkbenchError(
-            f"{model.name} is a hand-written sequence, which sets its own sizes and dtypes; "
-            "leave out the options for models"
-        )
-    sequence = _read(model)
-    builder, steps = _Builder(sequence.buffers), []
-    for number, call in enumerate(sequence.steps, 1):
-        try:
-            steps.append(builder.step(call, call.name or f"step{number}"))
-        except WorkbenchError as error:
-            raise WorkbenchError(f"step {number} ({call.op[:60]}): {error}") from None
-    outputs = builder.outputs or [operand.tensor for operand in steps[-1].outputs]
-    for name in builder.outputs:
-        try:
-            builder.check_written(builder.tensors[name].whole(name))
-        except WorkbenchError as error:
-            raise WorkbenchError(f"after the last step, as an output, {error}") from None
-    trace = Trace(tuple(steps), builder.tensors, tuple(dict.fromkeys(outputs)))
-    forms = {
-        name: WeightForm(plain_format(tensor.dtype), row_bytes=target.memory.row_bytes)
-        for name, tensor in trace.tensors.items()
-    }
-    result = CompileResult(
-        model=sequence.name or model.name,
-        source=model.source,
-        target=target,
-        settings=settings,
-        requested=settings,
-        params=0,
-        active_params=0,
-        regions=(),
-        constants=builder.constants,
-    )
-    groups = [[step] for step in steps]
-    return assemble(result, [], [Schedule(PHASE, 0, builder.values, trace, groups, forms, None)])
