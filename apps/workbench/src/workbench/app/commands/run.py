@@ -1,3 +1,4 @@
+from collections.abc import Iterable
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
@@ -13,7 +14,7 @@ from workbench.app.text import plain, show_shape
 from workbench.core.errors import WorkbenchError
 
 if TYPE_CHECKING:
-    from workbench.simulator.run import Machine
+    from workbench.simulator.run import Generation, Machine
 
 _TOP_CLASSES, _PREVIEW_VALUES = 5, 8
 
@@ -74,26 +75,29 @@ def _generate(
     stream = generate(
         machine, prompt_tokens(arrays["input_ids"]) if arrays else prompt or "", count
     )
-    shown = ""
     with ProgressDisplay("Reading the prompt") as progress:
         made = next(stream)
-        for made in stream if output is not OutputFormat.TEXT else ():
+        while output is not OutputFormat.TEXT and (later := next(stream, None)):
+            made = later
             progress("Generating", len(made.tokens) / count)
     if output is OutputFormat.TEXT:
-        for made in chain([made], stream):  # noqa: B020
-            text = made.text or " ".join(map(str, made.tokens))
-            # A character may span tokens; until its last one it decodes as U+FFFD.
-            shown += _stream(text.rstrip("\ufffd")[len(shown) :])
-        print_text(plain(text[len(shown) :]))
+        made = _print_as_they_come(chain([made], stream))
     else:
         print_record(made, "", output)
     if made.is_cache_full:
         tell("stopped early: the KV cache is full; compile with a larger --context")
 
 
-def _stream(text: str) -> str:
-    print_text("\n".join(map(plain, text.split("\n"))), end="")
-    return text
+def _print_as_they_come(stream: "Iterable[Generation]") -> "Generation":
+    shown = 0
+    for made in stream:
+        text = "\n".join(map(plain, made.text.split("\n"))) or " ".join(map(str, made.tokens))
+        # A character may span tokens; until its last one it decodes as U+FFFD.
+        settled = text.rstrip("\ufffd")
+        print_text(settled[shown:], end="")
+        shown = max(shown, len(settled))
+    print_text(text[shown:])
+    return made
 
 
 def _execute(

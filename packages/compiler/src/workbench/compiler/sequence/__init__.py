@@ -1,28 +1,16 @@
 """Hand-written sequences: a run of manifest ops over named buffers becomes a normal build."""
 
-import json
-import struct
-from math import prod
-from typing import Any, Literal
-
-import msgspec
-from msgspec import Struct
-
 from workbench.compiler.assemble import assemble
-from workbench.compiler.graph import Role, Tensor, Trace
+from workbench.compiler.graph import Trace
 from workbench.compiler.plan import Schedule
 from workbench.compiler.sequence.builder import Builder
 from workbench.compiler.sequence.file import read_sequence
 from workbench.compiler.source import Model
-from workbench.core.dtypes import dtype, element_size_bytes
-from workbench.core.errors import WorkbenchError, unknown
+from workbench.core.errors import WorkbenchError
 from workbench.core.formats import plain_format
-from workbench.core.layout import Natural, Positive, WeightForm
-from workbench.core.program import Operand, Step
+from workbench.core.layout import WeightForm
 from workbench.core.result import CompileResult, Settings
 from workbench.core.target import Target
-from workbench.core.views import TensorView
-from workbench.manifest import Entry, TensorArg, entry
 
 PHASE = "sequence"
 
