@@ -10,7 +10,6 @@ from workbench.core import WorkbenchError
 from workbench.core.targets import load_target
 from workbench.manifest import (
     Roofline,
-    contract,
     entry,
     load_entries,
     read_entries,
@@ -19,6 +18,7 @@ from workbench.manifest import (
     workload_bounds,
 )
 from workbench.manifest.expression import Expression
+from workbench.manifest.report import contract
 from workbench.simulator import ops
 
 EXAMPLE = re.search(r"```toml\n(.*?)```", (ROOT / "docs/manifest.md").read_text("utf-8"), re.S)[1]

@@ -69,7 +69,9 @@ def _version() -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        # JSON and CSV are UTF-8 in any locale; only a terminal gets its own encoding.
+        encoding = None if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
         code = get_command(app).main(arguments, "workbench", standalone_mode=False)
     except WorkbenchError as error:

@@ -41,9 +41,9 @@ class _Finding(msgspec.Struct, Generic[T]):
 def is_build(folder: Path) -> bool:
     """Whether a folder holds one of our results, even a damaged one."""
     try:
-        with (folder / RESULT_FILE).open("rb") as file:
+        with member(folder, RESULT_FILE).open("rb") as file:
             head = b"".join(file.read(4096).split())
-    except OSError:
+    except (OSError, WorkbenchError):
         return False
     return head.startswith(_SIGNATURE) and b'"model":' in head and b'"source":{"kind"' in head
 
@@ -56,8 +56,12 @@ def check_destination(folder: Path) -> None:
 def member(folder: Path, name: str) -> Path:
     """A build's own file. A link could lead outside the folder, so it is refused."""
     path = folder / name
-    if path.is_symlink() or (path.exists() and not path.is_file()):
-        raise WorkbenchError(f"{path} is not a plain file; copy the real file into the build")
+    try:
+        is_plain = not path.is_symlink() and (path.is_file() or not path.exists())
+    except OSError as error:
+        raise WorkbenchError(f"cannot open {path}: {error.strerror}") from None
+    if not is_plain:
+        raise WorkbenchError(f"{path} is not a plain file; copy the real file into the folder")
     return path
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -17,6 +18,10 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_LOOK_ALIKES = {
+    "\u00a0\u202f": "a no-break space, where a plain one may be meant",
+    "“”‘’": "a curly quote, where a straight one may be meant",
+}
 
 
 def read_bytes(path: Path, what: str, limit_bytes: int) -> bytes:
@@ -43,6 +48,16 @@ def read_text(path: Path, what: str, limit_bytes: int) -> str:
             if "\0" not in text:
                 return text.replace("\r\n", "\n").replace("\r", "\n")
     raise WorkbenchError(f"{what} {path} is not text; save it as UTF-8")
+
+
+def syntax_fault(error: Exception, text: str) -> str:
+    """A parser's complaint and, if its line has one, the look-alike character that may be why."""
+    place = re.search(r"line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1 :][:1] if place else []
+    for characters, name in _LOOK_ALIKES.items():
+        if set(characters) & set("".join(line)):
+            return f"{error}; that line has {name}"
+    return str(error)
 
 
 def _cause(error: Exception) -> str:

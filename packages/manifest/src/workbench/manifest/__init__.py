@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from workbench.manifest.call import Call
-from workbench.manifest.registry import entries, entry, family, find_entry, register, unregister
+from workbench.manifest.registry import entries, entry, find_entry, register, unregister
 from workbench.manifest.signature import Constraint, Option, Tensor
 from workbench.manifest.spec import Entry, Roofline
 from workbench.manifest.validation import Fault, validate
@@ -13,7 +13,7 @@ from workbench.manifest.workload import Workload
 
 if TYPE_CHECKING:
     from workbench.manifest.examples import example_inputs
-    from workbench.manifest.report import contract, workload_bounds
+    from workbench.manifest.report import workload_bounds
     from workbench.manifest.rows import evaluate_rows
     from workbench.manifest.user_file import load_entries, read_entries
 
@@ -28,12 +28,10 @@ __all__ = [
     "TensorArg",
     "Work",
     "Workload",
-    "contract",
     "entries",
     "entry",
     "evaluate_rows",
     "example_inputs",
-    "family",
     "find_entry",
     "load_entries",
     "read_entries",
@@ -45,7 +43,6 @@ __all__ = [
 
 # Pricing needs none of these, so they are loaded when they are first named.
 _LAZY_MODULES = {
-    "contract": "report",
     "evaluate_rows": "rows",
     "example_inputs": "examples",
     "load_entries": "user_file",

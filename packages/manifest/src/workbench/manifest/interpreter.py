@@ -49,7 +49,9 @@ def runner(step: Step) -> Runner:
     rule = aten_rule(step.op)
     _, name, overload = (*step.op.split("."), "", "")[:3]
     op = getattr(getattr(torch.ops.aten, name, None), overload, None) if rule else None
-    if rule is None or rule.in_place or op is None or op._schema.is_mutable:
+    # These trust their indices and strides, so a crafted build could reach other memory with them.
+    is_unchecked = "backward" in name or name == "_reshape_alias"
+    if rule is None or rule.in_place or is_unchecked or op is None or op._schema.is_mutable:
         raise WorkbenchError(f"{step.module or 'the model'} uses {step.op}, which cannot be run")
     types = {argument.name: str(argument.real_type) for argument in op._schema.arguments}
     attrs = {key: _decoded(value, types.get(key, "")) for key, value in step.attrs.items()}

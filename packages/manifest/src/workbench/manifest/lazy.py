@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from workbench.core.errors import WorkbenchError
+from workbench.core.errors import require
 
 __all__ = ["torch"]
 
@@ -12,13 +12,8 @@ class _LazyTorch:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        try:
-            module = import_module("torch")
-        except ModuleNotFoundError:
-            raise WorkbenchError(
-                "running an op needs torch; install 'hbm-workbench-manifest[reference]'"
-            ) from None
-        value = vars(self)[name] = getattr(module, name)
+        require("running an op", "torch")
+        value = vars(self)[name] = getattr(import_module("torch"), name)
         return value
 
 

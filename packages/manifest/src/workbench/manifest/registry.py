@@ -44,11 +44,13 @@ def entries() -> tuple[Entry, ...]:
 
 
 def find_entry(name: str) -> Entry | None:
+    """The entry of that name, or None."""
     return _members(family(name))[name] if is_built_in(name) else _registered.get(name)
 
 
 def entry(name: str) -> Entry:
-    found = find_entry(name)
+    """The entry of that name, built in or registered. An unknown name is an error."""
+    found = find_entry(name) or find_entry(name.strip().lower())
     if found is None:
         names = (value.name for value in entries())
         raise unknown("op", name, names, "'workbench manifest list' lists all")

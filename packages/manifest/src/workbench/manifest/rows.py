@@ -10,7 +10,7 @@ from msgspec import Struct
 from workbench.core.dtypes import dtype
 from workbench.core.errors import WorkbenchError, unknown
 from workbench.core.files import read_text
-from workbench.manifest.registry import entry, find_entry
+from workbench.manifest.registry import entry
 from workbench.manifest.spec import Roofline
 from workbench.manifest.work import TensorArg
 
@@ -58,7 +58,7 @@ def _evaluate(line: str) -> tuple[str, Roofline]:
     name, args = row.get("op"), row.get("args")
     if not isinstance(name, str) or not isinstance(args, dict):
         raise WorkbenchError(_LINE_FORM)
-    op = find_entry(name) or entry(name.strip().lower())
+    op = entry(name)
     try:
         args = read_args(args)
     except WorkbenchError as error:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from workbench.core.dtypes import INTEGER_DTYPES, DType, dtype
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import read_text
+from workbench.core.files import read_text, syntax_fault
 from workbench.manifest.call import Call
 from workbench.manifest.expression import Expression
 from workbench.manifest.registry import is_built_in
@@ -69,7 +69,6 @@ class _Op(_Table):
 
 class _File(_Table):
     op: dict[str, Any]
-    format_version: int = FORMAT_VERSION
 
 
 def load_entries(path: str | Path) -> list[Entry]:
@@ -83,10 +82,11 @@ def load_entries(path: str | Path) -> list[Entry]:
 
 def read_entries(path: str | Path) -> tuple[list[Entry], list[Fault]]:
     """The sound entries of a file, and the faults of the others."""
+    text = read_text(Path(path), "entries file", MAX_FILE_BYTES)
     try:
-        table = tomllib.loads(read_text(Path(path), "entries file", MAX_FILE_BYTES))
-        version = table.get("format_version", FORMAT_VERSION)
-        if version != FORMAT_VERSION:
+        table = tomllib.loads(text)
+        version = table.pop("format_version", FORMAT_VERSION)
+        if str(version) != str(FORMAT_VERSION):
             raise WorkbenchError(
                 f"{path} has format_version {version!r}, but this Workbench reads "
                 f"{FORMAT_VERSION}; correct it, or upgrade Workbench"
@@ -94,8 +94,8 @@ def read_entries(path: str | Path) -> tuple[list[Entry], list[Fault]]:
         file = msgspec.convert(table, _File)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise WorkbenchError(
-            f"cannot read entries file {path}: {error}; it is TOML, with an [op.NAME] table for "
-            "each op"
+            f"cannot read entries file {path}: {syntax_fault(error, text)}; it is TOML, with an "
+            "[op.NAME] table for each op"
         ) from None
     readers = [_Reader(name) for name in file.op]
     read = [reader.entry(file.op[reader.name]) for reader in readers]

@@ -21,6 +21,8 @@ _Found = Iterator[tuple[str, str]]
 
 
 class Fault(Struct, frozen=True):
+    """What is wrong with one field of one entry."""
+
     entry: str
     field: str
     message: str

@@ -3,12 +3,11 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any
 
 from msgspec.structs import replace
 
-from workbench.core.errors import WorkbenchError
+from workbench.core.errors import WorkbenchError, require
 from workbench.perf_counter.counters import Counts
 
 
@@ -35,8 +34,7 @@ def count(
         raise WorkbenchError(f"count needs a function or module, not a {type(fn).__name__}")
     if len(tile) != 3 or not all(isinstance(side, int) and side > 0 for side in tile):
         raise WorkbenchError(f"tile must be three positive sizes, as in (64, 64, 16), not {tile}")
-    if find_spec("torch") is None:
-        raise WorkbenchError("count needs torch; install 'hbm-workbench-perf-counter[torch]'")
+    require("count", "torch")
     import torch
 
     from workbench.perf_counter.recorder import Recorder, tensors_in

@@ -48,6 +48,7 @@ def register_rule(op: object, rule: Rule) -> None:
 
 
 def unregister_rule(op: object) -> None:
+    """Remove the rule that `register_rule` gave an op."""
     _user_rules.pop(_op_name(op), None)
 
 

@@ -43,7 +43,8 @@ _ROW_COLUMNS = (
 @app.command("list")
 def list_entries(ops: OpsFiles = None, output: Output = OutputFormat.TEXT) -> None:
     """List the ops and their status."""
-    from workbench.manifest import contract, entries
+    from workbench.manifest import entries
+    from workbench.manifest.report import contract
 
     register_ops(ops)
     rows = [contract(entry) for entry in entries()]
@@ -60,7 +61,8 @@ def show(
     output: Output = OutputFormat.TEXT,
 ) -> None:
     """Print an op's contract, and the least time of each of its workloads on a target."""
-    from workbench.manifest import contract, entry, workload_bounds
+    from workbench.manifest import entry
+    from workbench.manifest.report import contract, workload_bounds
 
     register_ops(ops)
     found, device = entry(op), load_target(target)

@@ -59,7 +59,7 @@ def executor(scheduler: str | None, jobs: int | None) -> Iterator[Executor]:
     try:
         from distributed import Client
     except ModuleNotFoundError:
-        raise WorkbenchError("--scheduler needs Dask; install Workbench's extra 'dask'") from None
+        raise WorkbenchError("--scheduler needs Dask; run 'pip install distributed'") from None
     try:
         client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

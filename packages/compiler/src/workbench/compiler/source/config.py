@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core.errors import WorkbenchError
-from workbench.core.files import read_text
+from workbench.core.files import read_text, syntax_fault
 
 MAX_CONFIG_BYTES = 16 << 20
 MAX_LAYERS = 2048
@@ -40,6 +40,8 @@ _MAX_DEPTH = 32
 def read_fields(path: Path) -> Any:
     """A JSON file's contents, or a TOML file's."""
     text, is_toml = read_text(path, "config", MAX_CONFIG_BYTES), path.suffix.lower() == ".toml"
+    if not text.strip():
+        raise WorkbenchError(f"{path} is empty; give a config or a sequence")
     try:
         if is_toml:
             import tomllib
@@ -48,8 +50,8 @@ def read_fields(path: Path) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise WorkbenchError(
-            f"{path} is not valid {'TOML' if is_toml else 'JSON'}, or is cut off ({error}); "
-            "fix it or fetch it again"
+            f"{path} is not valid {'TOML' if is_toml else 'JSON'}, or is cut off "
+            f"({syntax_fault(error, text)}); fix it or fetch it again"
         ) from None
 
 

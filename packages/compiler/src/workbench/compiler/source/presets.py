@@ -19,6 +19,7 @@ class Preset(Struct, frozen=True):
 
 @cache
 def presets() -> dict[str, Preset]:
+    """The built-in models, by name."""
     tables = tomllib.loads(Path(__file__).with_name("presets.toml").read_text(encoding="utf-8"))
     return {
         name: Preset(name, table.pop("hub_id"), table.pop("description"), table)

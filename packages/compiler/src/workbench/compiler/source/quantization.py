@@ -33,6 +33,7 @@ _MODELOPT = {
     "W4A16_AWQ": "int4:zero_point=false",
     "W4A8_AWQ": "int4:zero_point=false",
 }
+_MATCH_SECONDS = 0.5
 
 
 class Rule(Struct, frozen=True):
@@ -70,10 +71,23 @@ class Scheme(Struct, frozen=True):
 def _names(pattern: str, module: str) -> bool:
     """A pattern is `re:` and a regular expression, or a glob for whole parts of the path."""
     if pattern.startswith("re:"):
-        return re.match(pattern[3:], module) is not None
+        return _matches(pattern[3:], module)
     # Towers have moved under `model.` since many checkpoints were saved.
     glob = pattern.removeprefix("model.").replace("language_model.model.", "language_model.")
     return fnmatchcase(f".{module}.", f"*.{glob}.*")
+
+
+def _matches(expression: str, module: str) -> bool:
+    import regex  # Unlike `re`, it can give up on an expression that would never finish.
+
+    try:
+        re.compile(expression)
+        return regex.match(expression, module, timeout=_MATCH_SECONDS) is not None
+    except (TimeoutError, OverflowError, RecursionError, MemoryError, regex.error):
+        raise WorkbenchError(
+            f"the pattern {expression[:60]!r} in quantization_config takes too long to match; "
+            "simplify it"
+        ) from None
 
 
 def read_scheme(config: dict[str, Any]) -> Scheme | None:

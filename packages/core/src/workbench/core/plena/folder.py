@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from workbench.core.build import RESULT_FILE
+from workbench.core.build import RESULT_FILE, member
 from workbench.core.consistency import check_form
 from workbench.core.errors import WorkbenchError
 from workbench.core.files import read_text
@@ -99,7 +99,7 @@ def _folder(path: str | PathLike[str]) -> Path:
 
 def _read_map(path: Path, kind: Any) -> dict[str, Any]:
     """Name → value or None. A file that is absent has no names."""
-    if not path.exists():
+    if not member(path.parent, path.name).exists():
         return {}
 
     def damaged(cause: object) -> WorkbenchError:

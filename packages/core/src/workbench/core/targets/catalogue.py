@@ -6,8 +6,10 @@ from os.path import isfile
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from workbench.core.errors import WorkbenchError, unknown
-from workbench.core.files import read_text
+from workbench.core.files import read_text, syntax_fault
 from workbench.core.target import TARGET_FORMAT_VERSION, Dram, Target
 from workbench.core.targets.tables import canonical_key, read_table
 
@@ -47,6 +49,10 @@ def dram_device(device: str | Dram) -> Dram:
 
 def target_from_table(raw: dict[str, Any]) -> Target:
     """Check a parsed target file. The version comes first, since a newer one may have new keys."""
+    try:
+        msgspec.json.encode(raw, enc_hook=str)
+    except (ValueError, RecursionError):
+        raise WorkbenchError("it holds text that is not Unicode, or nests too deep") from None
     for key, version in raw.items():
         if canonical_key(key) == "format_version" and str(version) != str(TARGET_FORMAT_VERSION):
             raise WorkbenchError(
@@ -74,10 +80,12 @@ def _read_target(path: Path) -> Target:
 def _read_toml(path: Path) -> dict[str, Any]:
     import tomllib  # Opening a build needs no TOML parser.
 
+    text = read_text(path, "target file", MAX_TARGET_BYTES)
     try:
-        return tomllib.loads(read_text(path, "target file", MAX_TARGET_BYTES))
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise WorkbenchError(f"target file {path} is not valid TOML: {error}") from None
+        cause = syntax_fault(error, text)
+        raise WorkbenchError(f"target file {path} is not valid TOML: {cause}") from None
 
 
 @cache

@@ -25,7 +25,7 @@ def _word(text: str) -> str:
     return text.strip().lower()
 
 
-_TEXT_READERS: dict[str, Callable[[str], object]] = {
+TEXT_READERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("capacity", "alignment", "row_bytes", "request_bytes", "sram"), parse_bytes),
     **dict.fromkeys(("bandwidth", "clock", "peak"), parse_rate),
     **dict.fromkeys(("tile", "weight_tile"), _sides),
@@ -88,7 +88,7 @@ def _tidy(value: Any, key: str) -> Any:
         return by_dtype
     if isinstance(value, list):
         return [_word(item) if isinstance(item, str) else item for item in value]
-    return _TEXT_READERS.get(key, _word)(value) if isinstance(value, str) else value
+    return TEXT_READERS.get(key, _word)(value) if isinstance(value, str) else value
 
 
 def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,6 +1,10 @@
 """Runs a build from its stored bytes. This package needs torch: the extra `run`."""
 
-from workbench.simulator.run.machine import Machine
-from workbench.simulator.run.text import Generation, generate
+from workbench.core.errors import require
+
+require("running a build", "torch", "tokenizers", "PIL")
+
+from workbench.simulator.run.machine import Machine  # noqa: E402
+from workbench.simulator.run.text import Generation, generate  # noqa: E402
 
 __all__ = ["Generation", "Machine", "generate"]

@@ -86,12 +86,18 @@ def model_json(folder: Path, name: str) -> dict[str, Any]:
 def feed(machine: Machine, phase: str, tokens: Sequence[int], position: int) -> torch.Tensor:
     """One pass over some tokens, the same in each sequence. Gives the last one's logits."""
     described, batch = machine.phase(phase), machine.result.settings.batch
+    shape = machine.slots(phase)["input_ids"].shape if "input_ids" in described.inputs else None
+    if shape != (batch, described.tokens) or not described.tokens:
+        raise WorkbenchError(f"build {machine.folder} takes no tokens in {phase}; compile it again")
     padded = [*tokens, *[tokens[-1]] * (described.tokens - len(tokens))]
     inputs = {"input_ids": [padded] * batch, "position": position, "length": len(tokens)}
     needed: dict[str, Any] = {
         key: value for key, value in inputs.items() if key in described.inputs
     }
-    return machine.execute(phase, needed)["logits"][0, -1]
+    logits = machine.execute(phase, needed).get("logits")
+    if logits is None or logits.ndim != 3 or not logits.numel():
+        raise WorkbenchError(f"build {machine.folder} gives no logits in {phase}; compile it again")
+    return logits[0, -1]
 
 
 def prefill(machine: Machine, tokens: Sequence[int], sparing: bool = False) -> torch.Tensor:
@@ -110,7 +116,7 @@ def prefill(machine: Machine, tokens: Sequence[int], sparing: bool = False) -> t
             "shorten it, or compile with a larger --context"
         )
     machine.reset()
-    chunk = machine.phase("prefill").tokens
+    chunk = max(machine.phase("prefill").tokens, 1)
     for start in range(0, len(tokens), chunk):
         is_sparse = sparing and (len(tokens) - start) * _DECODE_COST <= chunk
         # Padding must not run past the last position, where a learned table ends.
