@@ -171,6 +171,34 @@ async def test_look(name, sources, size, keys, monkeypatch, pytestconfig):
     assert screen == (SNAPSHOTS / f"{name}.txt").read_text(encoding="utf-8")
 
 
+def test_colours(snap_compare, monkeypatch):
+    monkeypatch.setattr("workbench.app.tui.loader._further_metrics", lambda build: {})
+
+    async def select_a_kernel(pilot):
+        await User(pilot).press()
+        await User(pilot).press("3 j")
+
+    app = WorkbenchApp(["old", "new"])
+    assert snap_compare(app, terminal_size=(140, 36), run_before=select_a_kernel)
+
+
+async def test_a_comparison_names_the_settings_that_differ():
+    async with opened("old", "new") as user:
+        assert "weight format bf16 → mxfp8" in await user.press()
+        assert "weight format bf16 → mxfp8" not in await user.press("c")
+
+
+@pytest.mark.parametrize("size", [(160, 48), (80, 24)])
+async def test_kept_lines_equal_fresh_ones(size):
+    async with opened("old", "new", size=size) as user:
+        for keys in ("j c", "2 l j s +", "3 j p", "t", "2 G enter ]", "b 1 z"):
+            await user.press(keys)
+            kept = user.app.export_screenshot()
+            for widget in user.app.screen.query("*"):
+                widget.notify_style_update()
+            assert kept == user.app.export_screenshot(), keys
+
+
 async def test_random_keys_and_sizes(monkeypatch):
     monkeypatch.setenv("NO_COLOR", "1")
     chance = random.Random(7)

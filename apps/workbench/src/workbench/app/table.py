@@ -5,8 +5,9 @@ import io
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from operator import attrgetter
+from types import NoneType
 from typing import Any
 
 import msgspec
@@ -45,7 +46,17 @@ class Column:
         return list(map(self.read or attrgetter(self.key), rows))
 
     def text(self, row: Any) -> str:
-        value = self.value(row)
+        return self._text(self.value(row))
+
+    def texts(self, rows: Sequence[Any]) -> list[str]:
+        """`text` for each row. A value that repeats, as most in a long table do, is worded once."""
+        values = self.values(rows)
+        kinds = set(map(type, values)) - {NoneType}
+        if kinds in ({int}, {str}):  # Other values can be equal and read differently.
+            return list(map(cache(self._text), values))
+        return list(map(self._text, values))
+
+    def _text(self, value: Any) -> str:
         return "–" if value is None else plain(self.show(value))
 
 
@@ -125,12 +136,16 @@ class Table:
         return Table(self.columns, rows, self.caption)
 
     def records(self) -> list[dict[str, Any]]:
-        return [{column.key: column.value(row) for column in self.columns} for row in self.rows]
+        keys = [column.key for column in self.columns]
+        return [dict(zip(keys, values, strict=True)) for values in self._raw_rows()]
+
+    def _raw_rows(self) -> Iterable[tuple[Any, ...]]:
+        return zip(*(column.values(self.rows) for column in self.columns), strict=True)
 
     def text(self) -> str:
         """Aligned columns, never cut or wrapped, so that they can be piped."""
         columns = [
-            _aligned([column.title, *map(column.text, self.rows)], column.numeric)
+            _aligned([column.title, *column.texts(self.rows)], column.numeric)
             for column in self.columns
             if column.title is not None
         ]
@@ -148,15 +163,14 @@ class Table:
         return f"{table}\n\n{markdown_text(self.caption)}".rstrip()
 
     def csv(self) -> str:
-        cells = ([column.value(row) for column in self.columns] for row in self.rows)
-        return csv_text([column.key for column in self.columns], cells)
+        return csv_text([column.key for column in self.columns], self._raw_rows())
 
 
 def _aligned(cells: list[str], right: bool) -> list[str]:
-    widths = list(map(cell_width, cells))
-    widest = max(widths)
-    gaps = (" " * (widest - width) for width in widths)
-    return [gap + cell if right else cell + gap for gap, cell in zip(gaps, cells, strict=True)]
+    widths = {cell: cell_width(cell) for cell in set(cells)}
+    widest = max(widths.values())
+    justify = str.rjust if right else str.ljust
+    return [justify(cell, len(cell) + widest - widths[cell]) for cell in cells]
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

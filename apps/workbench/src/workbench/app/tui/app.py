@@ -1,4 +1,4 @@
-"""The application: what each key does."""
+"""The application: what each key does. What the first frame can do without is imported late."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
@@ -9,19 +9,15 @@ from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from workbench.app.builds import default_folder
-from workbench.app.reports.summary import summary_text
 from workbench.app.text import plain
-from workbench.app.tui import saving
-from workbench.app.tui.command_line import compile_command
 from workbench.app.tui.keys import KEYS
-from workbench.app.tui.loader import Loader
 from workbench.app.tui.palette import DARK, LIGHT
 from workbench.app.tui.session import Selection, Session
 from workbench.app.tui.start_screen import StartScreen
 from workbench.core.errors import WorkbenchError
 
 if TYPE_CHECKING:
+    from workbench.app.tui.loader import Loader
     from workbench.app.tui.main_screen import MainScreen
 
 _WATCH_SECONDS = 1.0
@@ -50,10 +46,9 @@ class WorkbenchApp(App[WorkbenchError | None]):
         super().__init__()
         self.session = Session()
         self.session.on_view.append(self._show_main)
-        listeners = (self._report, self._on_error, self._on_metrics)
-        self.loader = Loader(self, self.session, ops_files, *listeners)
         self._sources, self._target, self._start = sources, target, StartScreen(self.session)
-        self._is_starting = True
+        self._ops_files = ops_files
+        self._is_starting, self._is_ready = True, False
         for theme in (DARK, LIGHT):
             self.register_theme(theme)
         self.theme = DARK.name
@@ -63,9 +58,16 @@ class WorkbenchApp(App[WorkbenchError | None]):
 
     @cached_property
     def main(self) -> "MainScreen":
-        from workbench.app.tui.main_screen import MainScreen  # The first frame does not wait.
+        from workbench.app.tui.main_screen import MainScreen
 
         return MainScreen(self.session)
+
+    @cached_property
+    def loader(self) -> "Loader":
+        from workbench.app.tui.loader import Loader
+
+        listeners = (self._report, self._on_error, self._on_metrics)
+        return Loader(self, self.session, self._ops_files, *listeners)
 
     @property
     def _is_browsing(self) -> bool:
@@ -83,6 +85,7 @@ class WorkbenchApp(App[WorkbenchError | None]):
         self.main.builds.show_figures()
 
     def on_ready(self) -> None:
+        self._is_ready = True
         self.loader.open(self._sources, self._target)
         self.set_interval(_WATCH_SECONDS, self._watch)
 
@@ -104,7 +107,7 @@ class WorkbenchApp(App[WorkbenchError | None]):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """The key bar and the palette offer only what passes this."""
-        if action in _ALWAYS or (action == "go_back" and self.loader.is_busy):
+        if action in _ALWAYS or (action == "go_back" and self._is_ready and self.loader.is_busy):
             return True
         if not self._is_browsing:
             return False
@@ -193,6 +196,9 @@ class WorkbenchApp(App[WorkbenchError | None]):
         self.loader.open([source], self._target)
 
     def action_save(self) -> None:
+        from workbench.app.builds import default_folder
+        from workbench.app.tui import saving
+
         build = self.session.build
 
         def save(path: str) -> str:
@@ -203,20 +209,27 @@ class WorkbenchApp(App[WorkbenchError | None]):
         self._prompt("Save to", saving.unused(default_folder(build.result.model)), then=save)
 
     def action_copy_command(self) -> None:
+        from workbench.app.tui.command_line import compile_command
+
         command = compile_command(self.session.build)
         self.copy_to_clipboard(plain(command))
         self.notify(command, title="Copied", timeout=_ERROR_SECONDS)
 
     def action_export_table(self) -> None:
+        from workbench.app.tui import saving
+
         pane = self.main.pane
         export = partial(saving.export_table, pane.as_table())
         self._prompt("Export to", saving.unused(Path(f"{pane.table.id}.csv")), then=export)
 
     def action_export_screen(self) -> None:
+        from workbench.app.tui import saving
+
         write = partial(saving.write_text, self.export_screenshot())
         self._prompt("Export to", saving.unused(Path("workbench.svg")), then=write)
 
     def action_info(self) -> None:
+        from workbench.app.reports.summary import summary_text
         from workbench.app.tui.screens.reader import Reader
 
         build = self.session.build

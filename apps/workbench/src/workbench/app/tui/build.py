@@ -12,7 +12,9 @@ from workbench.app.builds import open_build
 from workbench.app.measured import Measured, measured_seconds
 from workbench.app.reports.columns import REGION_COLUMNS, op_columns
 from workbench.app.reports.summary import summary
-from workbench.app.table import Table
+from workbench.app.table import Table, names
+from workbench.app.tui.module_tree import Module, walk
+from workbench.app.tui.series import Series
 from workbench.core.build import build_folder
 from workbench.core.program import Kernel
 from workbench.core.result import CompileResult, Region
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from workbench.perf_counter.diff import Metric
 
 Stamp = frozenset[tuple[str, int, int]]
+_DEPTH_AHEAD = 4
 
 
 @dataclass(eq=False)
@@ -44,8 +47,16 @@ class OpenBuild:
     def indexed(self) -> "OpenBuild":
         """Do the slow part of showing it now, while off the screen's thread."""
         _ = self.summary, self.region_rows, self.kernel_rows, self.regions, self.offsets
-        _ = [getattr(row, "names", None) for row in self.region_rows]
+        _ = self.series, [getattr(row, "names", None) for row in self.region_rows]
         return self
+
+    def index_the_rest(self) -> None:
+        """Once it is showing, do the same for what only a key will ask for."""
+        _, columns = self.users, op_columns(self.measured)
+        for row in (row for rows in list(self.kernel_rows.values()) for row in rows):
+            _ = names(row), [column.value(row) for column in columns]
+        for root in self.modules.values():
+            _ = [(m.name, m.size, m.seconds, m.regions) for m in walk(root.members, _DEPTH_AHEAD)]
 
     @property
     def label(self) -> str:
@@ -86,6 +97,20 @@ class OpenBuild:
         return defaultdict(list, {name: self.result.phase_kernels(name) for name in self.phases})
 
     @cached_property
+    def series(self) -> dict[str, Series]:
+        target = self.result.target
+        return {name: Series(target, self.kernels[name], self.measured) for name in self.phases}
+
+    @cached_property
+    def users(self) -> dict[str, set[str]]:
+        """By region, the kernels of any phase that read or write it."""
+        users = defaultdict(set)
+        for kernel in self.result.kernels:
+            for access in kernel.accesses:
+                users[access.region].add(kernel.name)
+        return dict(users)
+
+    @cached_property
     def region_rows(self) -> list[Any]:
         return list(Table(REGION_COLUMNS, self.result.regions).folded().rows)
 
@@ -93,6 +118,12 @@ class OpenBuild:
     def kernel_rows(self) -> dict[str, list[Any]]:
         tables = {name: Table(op_columns({}), self.kernels[name]) for name in self.phases}
         return defaultdict(list, {name: list(t.folded().rows) for name, t in tables.items()})
+
+    @cached_property
+    def modules(self) -> dict[str, Module]:
+        """The root of the module tree, by phase, or under an empty name where there is none."""
+        phases = self.phases or [""]
+        return {name: Module((), self.region_rows, self.kernel_rows[name]) for name in phases}
 
 
 def stamp_of(folder: Path) -> Stamp:

@@ -37,7 +37,7 @@ def buffer_facts(buffer: Buffer) -> Facts:
         ("", f"{show_shape(buffer.shape)} {buffer.format}"),
         ("size", show_bytes(buffer.size)),
         ("at", show_address(buffer.offset)),
-        ("live", f"{buffer.first}–{buffer.last}"),
+        ("live in kernels", f"{buffer.first}–{buffer.last}"),
     ]
 
 

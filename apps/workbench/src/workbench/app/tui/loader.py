@@ -1,5 +1,6 @@
 """Brings builds into a session: from disk, from the compiler, and again when they change."""
 
+import gc
 from asyncio import to_thread
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
@@ -17,6 +18,7 @@ from workbench.core.errors import WorkbenchError
 from workbench.core.plena import is_plena_folder
 
 Job = Callable[[], Coroutine[Any, Any, None]]
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 
 def is_openable(path: Path) -> bool:
@@ -31,6 +33,12 @@ def _further_metrics(build: OpenBuild) -> Any:
     from workbench.app.metrics import further_metrics  # The simulator loads slowly.
 
     return further_metrics(build.result, build.folder)
+
+
+def _spare_keys_from_collections() -> None:
+    """What is loaded lasts and forms no cycle, so the collector need only scan the little after."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 class Loader:
@@ -127,7 +135,9 @@ class Loader:
 
     def _simulate(self, build: OpenBuild) -> None:
         async def job() -> None:
+            await to_thread(build.index_the_rest)
             build.metrics = await to_thread(_further_metrics, build)
             self._on_metrics()
+            _spare_keys_from_collections()
 
         self._app.run_worker(job(), group="metrics")

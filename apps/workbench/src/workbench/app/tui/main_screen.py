@@ -19,6 +19,8 @@ _SHORT_BELOW = 34
 
 
 class MainScreen(Screen[None], inherit_bindings=False):
+    BLANK = True
+    """Its widgets cover it, so it has nothing of its own to render."""
     AUTO_FOCUS = ""
     focused: Reactive[Widget | None] = Reactive(None, repaint=False)
     """As inherited, each change of focus would repaint the whole screen."""
@@ -30,7 +32,7 @@ class MainScreen(Screen[None], inherit_bindings=False):
         self.memory, self.roofline = MemoryPane(session), RooflinePane(session)
         self.panes: tuple[Pane, ...] = (self.builds, self.memory, self.roofline)
         self.pane: Pane = self.builds
-        self.is_maximised = False
+        self.is_maximised = self._offers_back = False
         self._title_bar, self._status = TitleBar(session), StatusLine(session)
         self._title_bar.tabs = tuple(pane.TAB for pane in self.panes)
 
@@ -41,7 +43,7 @@ class MainScreen(Screen[None], inherit_bindings=False):
 
     def on_mount(self) -> None:
         self.session.on_view += [*(pane.load for pane in self.panes), self._arrange]
-        self.session.on_selection += [*(pane.follow for pane in self.panes), self.refresh_bindings]
+        self.session.on_selection += [*(pane.follow for pane in self.panes), self._offer_back]
         self.session.changed()
 
     @property
@@ -52,6 +54,12 @@ class MainScreen(Screen[None], inherit_bindings=False):
         self._status.report(task_name, step, share)
         self._status.display = bool(task_name)
         self.refresh_bindings()
+
+    def _offer_back(self) -> None:
+        """Of all the keys, only Esc depends on the selection."""
+        if self._offers_back != (offers := bool(self.session.selection.owner)):
+            self._offers_back = offers
+            self.refresh_bindings()
 
     def show_pane(self, pane: Pane) -> None:
         self.pane = pane
@@ -80,10 +88,7 @@ class MainScreen(Screen[None], inherit_bindings=False):
         self.set_class(self.app.size.height < _SHORT_BELOW, "short")
         for pane in self.panes:
             pane.display = pane is self.pane or (self.is_wide and not self.is_maximised)
-            if pane.has_class("active") != (pane is self.pane):
-                # Only its border depends on the class, so its contents keep their styles.
-                pane.set_class(pane is self.pane, "active", update=False)
-                self.app.stylesheet.apply(pane)
+            pane.set_active(pane is self.pane)
         self.set_focus(self.pane.table, scroll_visible=False)
         self._title_bar.active = self.panes.index(self.pane)
         self._title_bar.redraw()

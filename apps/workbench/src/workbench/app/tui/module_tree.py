@@ -1,7 +1,8 @@
 """The model's modules as a tree, with bytes and time rolled up and repeated layers folded."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +20,8 @@ class Module:
     path: tuple[str, ...]
     region_rows: list[Any]
     kernel_rows: list[Any]
-    parent: "Module | None" = field(default=None, repr=False)
+    inherited: int = 0
+    """How many parts of the path its parent's row already shows."""
 
     @cached_property
     def key(self) -> str:
@@ -27,7 +29,7 @@ class Module:
 
     @cached_property
     def name(self) -> str:
-        own = self.path[len(self.parent.path) if self.parent else 0 :]
+        own = self.path[self.inherited :]
         return ".".join(own) + (f" ×{self._repeats():,}" if "*" in own else "")
 
     @cached_property
@@ -56,7 +58,7 @@ class Module:
             for row in rows:
                 if len(path := _module_path(row)) > depth:
                     if path[depth] not in groups:
-                        groups[path[depth]] = Module(path, [], [], self)
+                        groups[path[depth]] = Module(path, [], [], depth)
                     child = groups[path[depth]]
                     child.path = _shared_start(child.path, path)
                     getattr(child, side).append(row)
@@ -68,6 +70,13 @@ class Module:
         every = self.kernels or self.regions
         indexes = {name.split(".", star + 1)[star] for name in every}
         return len({re.split("[:#]", index)[0] for index in indexes})
+
+
+def walk(rows: Sequence[Any], depth: int = 64) -> Iterator[Any]:
+    """Rows that have `members`, each before its own."""
+    for row in rows if depth else ():
+        yield row
+        yield from walk(row.members, depth - 1)
 
 
 def _all_names(rows: list[Any]) -> frozenset[str]:

@@ -62,6 +62,7 @@ class Palette:
     strong: Style
     muted: Style
     faint: Style
+    rule: Style
     primary: Style
     lit: Style
     good: Style
@@ -100,6 +101,7 @@ def palette(dark: bool) -> Palette:
         strong=Style(color=text.hex, bold=True),
         muted=muted,
         faint=faint,
+        rule=Style(color=tint(text, 0.15)),
         primary=Style(color=theme.primary),
         lit=Style(color=theme.accent, bold=True),
         good=Style(color=theme.success, bold=True),

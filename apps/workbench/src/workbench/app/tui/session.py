@@ -1,12 +1,16 @@
 """All that the panes share: the open builds, the phase, the filter and the one selection."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workbench.app.name_filter import narrowed
-from workbench.app.tui.build import OpenBuild
 from workbench.core.program import Kernel
+
+if TYPE_CHECKING:
+    from workbench.app.tui.build import OpenBuild
 
 Names = frozenset[str]
 
@@ -106,13 +110,9 @@ class Session:
 
     def select_regions(self, names: Names, owner: object) -> None:
         """Light some regions, and the kernels of any phase that read or write them."""
-        users = (
-            kernel.name
-            for kernel in self.build.result.kernels
-            for access in kernel.accesses
-            if access.region in names
-        )
-        self.select(Selection(names, frozenset(users), owner=owner))
+        users = self.build.users
+        kernels = frozenset().union(*(users[name] for name in names.intersection(users)))
+        self.select(Selection(names, kernels, owner=owner))
 
     def select_kernels(self, names: Names, owner: object) -> None:
         """Light some kernels, and the regions that they read and write."""

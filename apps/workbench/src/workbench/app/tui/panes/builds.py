@@ -1,7 +1,7 @@
 """The first pane: the open builds, over the module tree or the ranked changes."""
 
 from asyncio import to_thread
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from textual import work
@@ -10,7 +10,7 @@ from textual.app import ComposeResult
 from workbench.app.table import Column, Table, number
 from workbench.app.text import show_change, show_share, signed
 from workbench.app.tui.build import OpenBuild
-from workbench.app.tui.module_tree import Module
+from workbench.app.tui.module_tree import Module, walk
 from workbench.app.tui.panes.pane import LIT, Pane
 from workbench.app.tui.session import Selection, Session
 from workbench.app.tui.widgets.details import Details
@@ -78,15 +78,17 @@ class BuildsPane(Pane):
             self._load_changes(session.baseline, session.build)
             return
         self.set_titles("1 Builds", f"modules · {session.phase}".strip(" ·"))
-        tops = Module((), session.region_rows(), session.kernel_rows()).members
+        if session.filter:
+            tops = Module((), session.region_rows(), session.kernel_rows()).members
+        else:
+            tops = session.build.modules[session.phase].members
         if session.build.result.model not in self._seen_models:
             self._seen_models.add(session.build.result.model)
-            self.modules.outline.opened |= {module.key for module in _walk(tops, depth=2)}
+            self.modules.outline.opened |= {module.key for module in walk(tops, depth=2)}
         self.modules.show(tops)
 
     def show_figures(self) -> None:
-        self.overview.redraw()
-        self.overview.refresh(layout=True)
+        self.overview.show()
 
     @work(exclusive=True)
     async def _load_changes(self, old: OpenBuild, new: OpenBuild) -> None:
@@ -144,14 +146,8 @@ class BuildsPane(Pane):
             self.session.select_kernels(row.kernels, self)
 
     def as_table(self) -> Table:
-        rows = list(_walk(self.table.outline.roots))
+        rows = list(walk(self.table.outline.roots))
         if self.session.baseline:
             return Table([Column(key) for key in ("name", "old", "new", "why")], rows)
         name = Column("name", read=lambda module: module.key)
         return Table([name, *(column for column, _ in _MODULE_COLUMNS)], rows)
-
-
-def _walk(rows: Sequence[Any], depth: int = 64) -> Iterator[Any]:
-    for row in rows if depth else ():
-        yield row
-        yield from _walk(row.members, depth - 1)

@@ -31,7 +31,7 @@ _REGION_WIDTHS = {
     "kind": 11,
     "shape": 20,
 }
-_BUFFER_WIDTHS = {"size": 11, "first": 5, "last": 5, "offset": 10, "format": 14, "shape": 20}
+_BUFFER_WIDTHS = {"size": 11, "first": 6, "last": 5, "offset": 10, "format": 14, "shape": 20}
 
 
 class MemoryPane(Pane):
@@ -132,10 +132,9 @@ class MemoryPane(Pane):
 
     def _describe(self, buffer: Buffer | None) -> None:
         now = self.arena.now
-        facts = [(f"kernel {now}", self.session.kernels[now].name)]
-        self.details.show(
-            buffer.name if buffer else "", facts + (buffer_facts(buffer) if buffer else [])
-        )
+        facts = buffer_facts(buffer) if buffer else []
+        facts.append((f"▲ kernel {now} is", self.session.kernels[now].name))
+        self.details.show(buffer.name if buffer else "", facts)
 
     def _retitle(self) -> None:
         if self.entered and self.in_arena:

@@ -3,19 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from textual.containers import Vertical
-from textual.content import Content
 from textual.widget import Widget
 
 from workbench.app.table import Column, Table, names
-from workbench.app.text import plain
 from workbench.app.tui.session import Session
+from workbench.app.tui.widgets.frame import Frame
 from workbench.app.tui.widgets.row_list import RowList, Sized
 
 LIT = "◆"
 
 
-class Pane(Vertical):
+class Pane(Frame):
     """`load` answers a change of what there is to show, and `follow` one of what is lit."""
 
     TAB: ClassVar[str]
@@ -24,7 +22,6 @@ class Pane(Vertical):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.session = session
-        self._titles = ("", "")
 
     @property
     def table(self) -> RowList:
@@ -46,12 +43,6 @@ class Pane(Vertical):
 
     def go_back(self) -> None:
         """Leave one level of whatever was entered."""
-
-    def set_titles(self, title: str, subtitle: str = "") -> None:
-        if (title, subtitle) != self._titles:
-            self._titles = (title, subtitle)
-            self.border_title = Content(plain(title))
-            self.border_subtitle = Content(plain(subtitle))
 
     def show_only(self, shown: Sequence[Widget], among: Sequence[Widget]) -> None:
         """Swap views, and keep the keys on this pane's table if it had them."""

@@ -13,9 +13,10 @@ from workbench.app.table import Table, names
 from workbench.app.tui.build import OpenBuild
 from workbench.app.tui.facts import kernel_facts
 from workbench.app.tui.panes.pane import Pane, marker, sized
+from workbench.app.tui.series import Series
 from workbench.app.tui.session import Session
 from workbench.app.tui.widgets.details import Details
-from workbench.app.tui.widgets.roofline_plot import RooflinePlot, Series
+from workbench.app.tui.widgets.roofline_plot import RooflinePlot
 from workbench.app.tui.widgets.row_list import RowList
 from workbench.core.program import Kernel
 from workbench.core.target import Target
@@ -93,6 +94,8 @@ class RooflinePane(Pane):
         )
 
     def _series(self, build: OpenBuild) -> Series:
+        if not self.session.filter and self.session.phase in build.series:
+            return build.series[self.session.phase]
         kernels = matching(build.kernels[self.session.phase], self.session.filter)
         return Series(build.result.target, kernels, build.measured)
 

@@ -3,6 +3,7 @@
 from asyncio import to_thread
 from collections.abc import Callable
 from pathlib import Path
+from textwrap import shorten
 from typing import ClassVar
 
 from textual import work
@@ -24,6 +25,10 @@ def _choices() -> dict[str, str]:
         str(path): "saved build" for path in sorted(Path("build").glob("*")) if is_openable(path)
     }
     return saved | {name: preset.description for name, preset in presets().items()}
+
+
+def _option(name: str, words: str) -> Content:
+    return Content.assemble(f"{plain(name):<22} ", (shorten(words, 48, placeholder="…"), "dim"))
 
 
 class Picker(Dialog):
@@ -57,10 +62,7 @@ class Picker(Dialog):
         text = self._input.value.strip()
         self._listed = [name for name in self._choices if text.lower() in name.lower()]
         self._listed.sort(key=lambda name: name != text)
-        self._list.set_options(
-            Content.assemble(f"{plain(name):<22} ", (self._choices[name][:48], "dim"))
-            for name in self._listed
-        )
+        self._list.set_options(_option(name, self._choices[name]) for name in self._listed)
         self._list.highlighted = 0 if self._listed else None
 
     def action_step(self, rows: int) -> None:

@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby
 
 from rich.style import Style
 from textual.events import Click, MouseEvent
@@ -15,7 +14,7 @@ from workbench.app.tui.palette import GLYPHS
 from workbench.app.tui.session import Session
 from workbench.app.tui.widgets.canvas import Canvas
 from workbench.app.tui.widgets.grid import Grid, Line, fit, flow
-from workbench.app.tui.widgets.map_cells import Cell, sample
+from workbench.app.tui.widgets.map_cells import Cell, Runs, runs, sample
 from workbench.core.units import show_bytes
 
 _GUTTER = 7
@@ -40,6 +39,7 @@ class AddressMap(Canvas):
         self.focus_address = 0
         """Zooming keeps this in the middle."""
         self.cells = lru_cache(maxsize=8)(sample)
+        self._runs = lru_cache(maxsize=8)(self._sampled_runs)
         self._rows = range(0)
 
     @property
@@ -114,7 +114,7 @@ class AddressMap(Canvas):
             self._draw_device(grid, build, top, heading)
             self._rows = range(top + heading, top + heading + height)
             cells = self.cells(build, self.window, width * height)
-            self._draw_cells(grid, cells, width)
+            self._draw_runs(grid, self._runs(build, self.window, width, height), width)
             self._mark_small_regions(grid, build, cells, width)
             parts |= {cell.part for cell in cells}
         scale = (self.window.stop - self.window.start) / (width * height)
@@ -144,29 +144,24 @@ class AddressMap(Canvas):
             )
             grid.write(_GUTTER + first, y + 1, "▔" * (last - first + 1), colors.muted)
 
-    def _draw_cells(self, grid: Grid, cells: list[Cell], width: int) -> None:
-        span, labelled = self.window.stop - self.window.start, set()
+    def _sampled_runs(self, build: OpenBuild, window: range, width: int, height: int) -> Runs:
+        return runs(self.cells(build, window, width * height), width)
+
+    def _draw_runs(self, grid: Grid, rows: Runs, width: int) -> None:
+        window, labelled = self.window, set()
         for row, y in enumerate(self._rows):
-            from_start = row * span // len(self._rows)
-            grid.write(0, y, self._axis_label(from_start).rjust(_GUTTER - 1), self.palette.muted)
+            label = _axis_label(window, row * (window.stop - window.start) // len(rows))
+            grid.write(0, y, label.rjust(_GUTTER - 1), self.palette.muted)
             x = _GUTTER
-            for _, group in groupby(cells[row * width :][:width], lambda c: (c.part, id(c.region))):
-                cell, *rest = group
+            for cell, length in rows[row]:
                 glyph, fill, lettering = self._look(cell)
-                end = grid.write(x, y, glyph * (1 + len(rest)), fill)
+                end = grid.fill(x, y, glyph, length, fill)
                 if cell.region and end - x >= _LEAST_LABEL_CELLS and cell.part != "padding":
                     name = _short_name(cell.region.name)
                     if name not in labelled and (len(name) < end - x or end - x == width):
                         grid.write(x, y, fit(f"{name} ", min(len(name) + 1, width)), lettering)
                         labelled.add(name)
                 x = end
-
-    def _axis_label(self, from_start: int) -> str:
-        """Far from address 0, three digits cannot tell rows apart, so they count from the first."""
-        start, span = self.window.start, self.window.stop - self.window.start
-        if from_start and start > 4 * span:
-            return "+" + _short_size(from_start)
-        return _short_size(start + from_start)
 
     def _look(self, cell: Cell) -> tuple[str, Style, Style]:
         """A cell's glyph, its style, and the style of a name written over it."""
@@ -210,6 +205,14 @@ class AddressMap(Canvas):
         if selection.written:
             items.append([("w", colors.lit_label), (" written", colors.muted)])
         return flow([*items, [(f"cell = {show_bytes(scale)}", colors.muted)]], width)
+
+
+@lru_cache(maxsize=256)
+def _axis_label(window: range, from_start: int) -> str:
+    """Far from address 0, three digits cannot tell rows apart, so they count from the first."""
+    if from_start and window.start > 4 * (window.stop - window.start):
+        return "+" + _short_size(from_start)
+    return _short_size(window.start + from_start)
 
 
 def _short_name(name: str) -> str:

@@ -54,9 +54,9 @@ class TitleBar(Buttons):
 
 
 class KeyBar(Buttons):
-    """The keys that work now. Three keep their place when others do not fit."""
+    """The keys that work now. Four keep their place when others do not fit."""
 
-    _PINNED = ("w", "question_mark", "q")
+    _PINNED = ("escape", "w", "question_mark", "q")
 
     def on_mount(self) -> None:
         self.screen.bindings_updated_signal.subscribe(self, lambda _: self.redraw(), immediate=True)
@@ -114,6 +114,8 @@ class Splash(StatusLine):
     """The same in the middle of the screen, while there is nothing else to show."""
 
     def draw(self, grid: Grid) -> None:
+        if not self._started:
+            return
         idle = [("No build is open. Press o to open one.", self.palette.muted)]
         for row, line in enumerate(self.spans() if self.task_name else [idle]):
             width = sum(len(text) for text, _ in line)

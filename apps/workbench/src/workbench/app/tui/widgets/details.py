@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from workbench.app.tui.widgets.canvas import Canvas
 from workbench.app.tui.widgets.grid import Grid, fit, flow
 
+_RULED_ABOVE = 3
+
 
 class Details(Canvas):
     """A title, then labelled facts. Where they do not all fit beside it, the title gives way."""
@@ -23,8 +25,10 @@ class Details(Canvas):
             [(f"{label} " if label else "", colors.muted), (value, colors.text)]
             for label, value in self._facts
         )
-        lines = flow(items, grid.width)
-        if len(lines) < grid.height:
-            lines.insert(0, [(fit(self._title, grid.width), colors.strong)])
-        for y, line in enumerate(lines):
-            grid.write_line(0, y, line)
+        top, width = int(grid.height > _RULED_ABOVE), grid.width - 2
+        grid.write(0, 0, "─" * grid.width * top, colors.rule)
+        lines = flow(items, width)
+        if top + len(lines) < grid.height:
+            lines.insert(0, [(fit(self._title, width), colors.strong)])
+        for y, line in enumerate(lines, top):
+            grid.write_line(1, y, line)

@@ -8,7 +8,6 @@ from operator import itemgetter
 from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
 from rich.style import Style
-from textual.strip import Strip
 
 from workbench.app.text import plain
 
@@ -30,10 +29,16 @@ class Grid:
         if 0 <= x < self.width and 0 <= y < self.height:
             self.rows[y][x] = (glyph, style)
 
+    def fill(self, x: int, y: int, glyph: str, count: int, style: Style) -> int:
+        """Repeat a narrow glyph, and return the column after it."""
+        if x >= 0 and 0 <= y < self.height:
+            self.rows[y][x : x + count] = [(glyph, style)] * min(count, self.width - x)
+        return x + count
+
     def write(self, x: int, y: int, text: str, style: Style) -> int:
         """Write any text, and return the column after it."""
         text = plain(text)
-        if x >= 0 and 0 <= y < self.height and cell_len(text) == len(text):
+        if x >= 0 and 0 <= y < self.height and (text.isascii() or cell_len(text) == len(text)):
             fitting = text[: max(self.width - x, 0)]
             self.rows[y][x : x + len(fitting)] = zip(fitting, repeat(style))
             return x + len(text)
@@ -58,10 +63,14 @@ class Grid:
             dots = there if there >> 8 == _BRAILLE >> 8 else _BRAILLE
             self.put(int(x), int(y), chr(dots | _DOT_BITS[int(y % 1 * 4)][int(x % 1 * 2)]), style)
 
-    def strip(self, y: int, base: Style) -> Strip:
-        runs = groupby(self.rows[y] if y < self.height else (), itemgetter(1))
-        segments = [Segment("".join(map(itemgetter(0), run)), base + style) for style, run in runs]
-        return Strip(segments).adjust_cell_length(self.width, base)
+    def spans(self, y: int) -> Line:
+        """A row as runs of one style, exactly as wide as the grid even if it cut a wide glyph."""
+        runs = groupby(self.rows[y], itemgetter(1))
+        spans = [("".join(map(itemgetter(0), run)), style) for style, run in runs]
+        if cell_len("".join(map(itemgetter(0), spans))) == self.width:
+            return spans
+        segments = Segment.adjust_line_length([Segment(*span) for span in spans], self.width)
+        return [(text, style or _BLANK[1]) for text, style, _ in segments]
 
 
 def fit(text: str, width: int) -> str:
@@ -77,8 +86,9 @@ def fit_name(name: str, width: int) -> str:
     if cell_len(name) <= width or ": " in name:
         return fit(name, width)
     *path, last = re.sub(r"\.weight(?= ×|$)", "", name).split(".")
-    dropped = "…"
+    dropped = ""
     while path and cell_len(dropped + ".".join([*path, last])) > width:
+        dropped = dropped or "…"
         if (part := path.pop(0)).isdecimal():
             dropped += f"{part}…"
     return fit(dropped + ".".join([*path, last]), width)
@@ -94,7 +104,7 @@ def flow(items: Iterable[Line], width: int, gap: str = "  ") -> list[Line]:
             lines.append(list(item))
             used = size
         else:
-            lines[-1] += [(gap, Style()), *item]
+            lines[-1] += [(gap, _BLANK[1]), *item]
             used += len(gap) + size
     return lines
 

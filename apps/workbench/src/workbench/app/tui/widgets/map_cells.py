@@ -1,6 +1,7 @@
 """Which part of which region lies under each cell of a map."""
 
 from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 from workbench.app.tui.build import OpenBuild
@@ -14,6 +15,9 @@ class Cell(NamedTuple):
     part: str
     region: Region | None
     shade: int
+
+
+Runs = list[list[tuple[Cell, int]]]
 
 
 def _sections(stored: Extent) -> tuple[Section, ...]:
@@ -53,3 +57,14 @@ def sample(build: OpenBuild, window: range, count: int) -> list[Cell]:
         cells.append(Cell(part, region, shade))
         previous = region
     return cells
+
+
+def runs(cells: list[Cell], width: int) -> Runs:
+    """Each row of a sampled grid, as runs of like cells with their lengths."""
+    rows = (cells[start : start + width] for start in range(0, len(cells), width))
+    groups = ((list(run) for _, run in groupby(row, _likeness)) for row in rows)
+    return [[(run[0], len(run)) for run in row] for row in groups]
+
+
+def _likeness(cell: Cell) -> tuple[str, int]:
+    return cell.part, id(cell.region)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import asdict
 from textual.events import Click
 from textual.geometry import Size
 
@@ -10,7 +11,7 @@ from workbench.app.text import counted, show_change
 from workbench.app.tui.build import OpenBuild
 from workbench.app.tui.widgets.canvas import Canvas
 from workbench.app.tui.widgets.grid import Grid, Line, bar, fit, wrapped
-from workbench.core.result import KINDS
+from workbench.core.result import KINDS, CompileResult
 from workbench.core.units import show_bytes, show_count, show_seconds
 
 _TWO_COLUMNS_FROM = 74
@@ -25,10 +26,17 @@ Figure = Callable[[OpenBuild], float | None]
 
 
 class Overview(Canvas):
-    """While comparing, each figure that changed has its change beside it."""
+    """While comparing, it lists the settings that differ, and each figure has its change."""
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
         return max(map(len, self._columns(width))) if self.session.builds else 0
+
+    def show(self) -> None:
+        """The screen is laid out again only if it needs another height."""
+        width, height = self.outer_size
+        if self.get_content_height(self.outer_size, self.outer_size, width) != height:
+            self.refresh(layout=True)
+        self.redraw()
 
     def draw(self, grid: Grid) -> None:
         for column, lines in enumerate(self._columns(grid.width)):
@@ -80,7 +88,10 @@ class Overview(Canvas):
         lines = wrapped(said[0].upper() + said[1:], colors.good if fits else colors.bad, width)
         if not fits and result.kernels:
             lines += wrapped(_advice(build), colors.lit, width)
-        for text in (sizes_text(result.settings), formats_text(result.settings), params):
+        texts = [sizes_text(result.settings), formats_text(result.settings), params]
+        if (old := self.session.baseline) and (differences := _differences(old.result, result)):
+            texts = [differences]
+        for text in texts:
             lines += wrapped(text, colors.text, width)
         if result.warnings:
             lines.append([(f"! {counted(len(result.warnings), 'warning')}: press i", colors.lit)])
@@ -122,6 +133,21 @@ class Overview(Canvas):
             rest = [(show_change(old, new), colors.good if is_better else colors.bad)]
         value = f"{show(new):>{_VALUE_CELLS}}  "
         return [(fit(label, _LABEL_CELLS), colors.muted), (value, colors.text), *rest]
+
+
+def _differences(old: CompileResult, new: CompileResult) -> str:
+    def settings(result: CompileResult) -> dict[str, str]:
+        named = {"model": result.model, "target": result.target.name, **asdict(result.settings)}
+        return {key.replace("_", " "): _setting_text(value) for key, value in named.items()}
+
+    before, after = settings(old), settings(new)
+    return ", ".join(f"{k} {before[k]} → {after[k]}" for k in after if before[k] != after[k])
+
+
+def _setting_text(value: object) -> str:
+    if isinstance(value, tuple):
+        value = " ".join(map(str, value))
+    return f"{value:,}" if type(value) is int else "none" if value in (None, "") else str(value)
 
 
 def _bytes_of(kind: str) -> Figure:

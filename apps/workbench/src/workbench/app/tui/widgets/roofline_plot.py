@@ -1,56 +1,21 @@
 """The roofline: a roof for each peak rate, and the kernels under it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from math import fsum
 
 from textual.events import Click
 from textual.message import Message
 
-from workbench.app.measured import Measured
 from workbench.app.reports.columns import show_intensity
+from workbench.app.tui.series import Series
 from workbench.app.tui.widgets.canvas import Canvas
 from workbench.app.tui.widgets.grid import Grid, Line
-from workbench.app.tui.widgets.log_axes import GUTTER, LogAxes, Pair
-from workbench.core.dtypes import dtype
-from workbench.core.program import Kernel
-from workbench.core.target import Target
+from workbench.app.tui.widgets.log_axes import GUTTER, LogAxes
 from workbench.core.units import show_count
 
 _SIZES = ((0.2, "◉"), (0.02, "●"), (0.0, "•"))
 """The glyph for a point that takes at least this share of the time."""
-
-
-@dataclass
-class Series:
-    """Kernels on a target. One that was measured is placed at the rate that it achieved."""
-
-    target: Target
-    kernels: Sequence[Kernel]
-    measured: Measured = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.points: dict[str, Pair] = {}
-        self.seconds: dict[str, float] = {}
-        for kernel in self.kernels:
-            seconds = self.measured.get((kernel.phase, kernel.name), kernel.seconds)
-            self.seconds[kernel.name] = seconds
-            if kernel.flops and kernel.intensity and seconds:
-                self.points[kernel.name] = (kernel.intensity, kernel.flops / seconds)
-
-    def roofs(self) -> dict[float, list[str]]:
-        """The dtypes at each peak rate, highest first."""
-        by_rate = defaultdict(list)
-        for name, rate in self.target.compute.peak.items():
-            by_rate[rate].append(dtype(name).alias or name)
-        return dict(sorted(by_rate.items(), reverse=True))
-
-    def main_peak(self) -> float:
-        """The peak rate that applies to the most work."""
-        work = dict.fromkeys(self.target.compute.peak, 0)
-        for kernel in self.kernels:
-            work[kernel.dtype] += kernel.flops
-        return self.target.compute.peak[max(work, key=work.__getitem__)]
 
 
 class RooflinePlot(Canvas):
@@ -63,7 +28,7 @@ class RooflinePlot(Canvas):
     series: Series | None = None
     _backdrop: tuple[object, LogAxes, Grid] | None = None
     old: Series | None = None
-    _names_at: dict[tuple[int, int], list[str]]
+    _names_at: dict[tuple[int, int], set[str]]
 
     def show(self, series: Series, old: Series | None) -> None:
         self.series, self.old, self._names_at, self._backdrop = series, old, {}, None
@@ -81,12 +46,14 @@ class RooflinePlot(Canvas):
         if self.series is None:
             return
         colors = self.palette
-        if not self._backdrop or self._backdrop[0] != (self.size, colors.text):
-            self._backdrop = ((self.size, colors.text), *self._draw_backdrop(self.series))
+        if not self._backdrop or self._backdrop[0] != (self.outer_size, colors.text):
+            self._backdrop = ((self.outer_size, colors.text), *self._draw_backdrop(self.series))
         _, axes, backdrop = self._backdrop
         grid.rows = [row.copy() for row in backdrop.rows]
-        self._draw_points(grid, self.series)
-        is_measured = any((k.phase, k.name) in self.series.measured for k in self.series.kernels)
+        for (x, y), names in self._names_at.items():
+            if not self.session.selection.kernels.isdisjoint(names):
+                grid.put(x, y, "◆", colors.lit)
+        is_measured = self.series.is_measured
         grid.write(0, 0, f"FLOP/s, {'measured' if is_measured else 'modelled'}", colors.muted)
         grid.write(grid.width - 8, axes.bottom, " FLOP/B ", colors.muted)
         key: Line = [("○", colors.muted), (" old  ", colors.muted)] * bool(self.old)
@@ -96,25 +63,24 @@ class RooflinePlot(Canvas):
 
     def _draw_backdrop(self, series: Series) -> tuple[LogAxes, Grid]:
         """All that the selection does not change."""
-        axes = _axes(grid := Grid(*self.size), [series, self.old or series])
+        axes = _axes(grid := Grid(*self.outer_size), [series, self.old or series])
         axes.draw(grid, self.palette.faint, self.palette.muted)
         if self.old:
             self._draw_old(grid, axes, self.old, series)
         self._draw_roofs(grid, axes, series)
-        self._names_at = defaultdict(list)
-        for name, point in series.points.items():
-            x, y = axes.place(*point)
-            self._names_at[int(x), int(y)].append(name)
+        self._draw_points(grid, axes, series)
         return axes, grid
 
     def _draw_roofs(self, grid: Grid, axes: LogAxes, series: Series) -> None:
-        colors, bandwidth, main = self.palette, series.target.memory.bandwidth, series.main_peak()
+        colors, bandwidth, main = self.palette, series.target.memory.bandwidth, series.main_peak
         (left, right), ridge = axes.x_range, main / bandwidth
         axes.line(grid, (ridge, axes.y_range[0]), (ridge, main), colors.faint, 2)
+        if (top := max(series.roofs())) > main:
+            axes.line(grid, (ridge, main), (top / bandwidth, top), colors.faint)
         for rate in sorted(series.roofs(), key=lambda rate: rate == main):
             style = colors.ink["kv"] if rate == main else colors.faint
-            axes.line(grid, (left, left * bandwidth), (rate / bandwidth, rate), style)
             axes.line(grid, (rate / bandwidth, rate), (right, rate), style)
+        axes.line(grid, (left, left * bandwidth), (ridge, main), colors.ink["kv"])
         free_y = 1
         for rate, names in series.roofs().items():
             x, y = axes.place(rate / bandwidth, rate)
@@ -130,7 +96,7 @@ class RooflinePlot(Canvas):
         grid.write(GUTTER + 8, axes.bottom - 1, slope, colors.ink["kv"])
 
     def _draw_old(self, grid: Grid, axes: LogAxes, old: Series, new: Series) -> None:
-        colors, bandwidth, peak = self.palette, old.target.memory.bandwidth, old.main_peak()
+        colors, bandwidth, peak = self.palette, old.target.memory.bandwidth, old.main_peak
         (left, right), corner = axes.x_range, (peak / bandwidth, peak)
         axes.line(grid, (left, left * bandwidth), corner, colors.faint, 2)
         axes.line(grid, corner, (right, peak), colors.faint, 2)
@@ -140,20 +106,20 @@ class RooflinePlot(Canvas):
         for x, y in (axes.place(*start) for start, _ in moves):
             grid.put(int(x), int(y), "○", colors.muted)
 
-    def _draw_points(self, grid: Grid, series: Series) -> None:
-        colors, lit = self.palette, self.session.selection.kernels
+    def _draw_points(self, grid: Grid, axes: LogAxes, series: Series) -> None:
+        self._names_at = defaultdict(set)
+        for point, kernels in series.names_at.items():
+            x, y = axes.place(*point)
+            self._names_at[int(x), int(y)].update(kernels)
         total = sum(series.seconds.values()) or 1
-        for (x, y), names in self._names_at.items():
-            share = sum(map(series.seconds.__getitem__, names)) / total
-            if lit.isdisjoint(names):
-                grid.put(x, y, next(g for least, g in _SIZES if share >= least), colors.primary)
-            else:
-                grid.put(x, y, "◆", colors.lit)
+        for cell, names in self._names_at.items():
+            share = fsum(map(series.seconds.__getitem__, names)) / total
+            grid.put(*cell, next(g for least, g in _SIZES if share >= least), self.palette.primary)
 
 
 def _axes(grid: Grid, both: list[Series]) -> LogAxes:
     """Axes that hold every point and every ridge, with a margin."""
-    points = [point for series in both for point in set(series.points.values())]
+    points = [point for series in both for point in series.names_at]
     for series in both:
         bandwidth = series.target.memory.bandwidth
         ridges = [(rate / bandwidth, rate) for rate in series.roofs()]

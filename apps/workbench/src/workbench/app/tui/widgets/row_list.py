@@ -4,32 +4,30 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from rich.segment import Segment
-from rich.style import Style
+from rich.cells import set_cell_size
 from textual.binding import Binding, BindingType
 from textual.events import Click
-from textual.geometry import Region, Size
+from textual.geometry import Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from workbench.app.table import Column
-from workbench.app.tui.palette import palette
-from workbench.app.tui.widgets.canvas import refresh_changed
 from workbench.app.tui.widgets.grid import Span, fit, fit_name
 from workbench.app.tui.widgets.outline import Outline, children, key_of
+from workbench.app.tui.widgets.painted import Painted
 
 Sized = tuple[Column, int]
 """A column, and the cells that it takes."""
 _NAME = Column("name", "name")
 _LEAST_NAME_CELLS, _MOST_NAME_CELLS = 19, 64
+_SCROLLBAR_CELLS = 1
 _FAR = 1 << 40
 
 
-class RowList(ScrollView, can_focus=True):
+class RowList(ScrollView, Painted, can_focus=True):
     """The name comes first. Other columns are in order of importance, and drop off the end."""
 
-    ALLOW_SELECT = False
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("down,j", "step(1)", "next row", show=False),
         Binding("up,k", "step(-1)", "previous row", show=False),
@@ -59,8 +57,9 @@ class RowList(ScrollView, can_focus=True):
         self.cursor = 0
         self.empty_text = "nothing to show"
         self._mark: Callable[[Any], str] = lambda row: ""
-        self._lines: list[Span] = []
-        self._view: object = None
+        self._texts: dict[int, str] = {}
+        """Of the rows in view, by index, without their marks."""
+        self._lines: dict[Span, Strip] = {}
 
     @property
     def row(self) -> Any:
@@ -77,7 +76,7 @@ class RowList(ScrollView, can_focus=True):
         if follow and self.outline.rows and (self.outline.is_open(self.row) or not mark(self.row)):
             self._place(self._first_lit())
         else:
-            self._repaint()
+            self.redraw()
 
     def reveal(self, name: str) -> bool:
         """Put the cursor on a row, unfolding what hides it. False if there is none."""
@@ -102,16 +101,17 @@ class RowList(ScrollView, can_focus=True):
     def _rebuild(self) -> None:
         row = self.row
         self.outline.flatten()
+        self._texts = {}
         self.virtual_size = Size(0, len(self.outline.rows) + 1)
         self._place((row is not None and self.outline.find(row)) or 0)
 
     def _place(self, index: int) -> None:
         self.cursor = max(min(index, len(self.outline.rows) - 1), 0)
-        lowest = self.cursor - max(self.size.height - 2, 0)
+        lowest = self.cursor - max(self.outer_size.height - 2, 0)
         top = min(max(self.scroll_offset.y, lowest), self.cursor)
         if top != self.scroll_offset.y:
             self.scroll_to(y=top, animate=False, force=True, immediate=True)
-        self._repaint()
+        self.redraw()
 
     def _move(self, index: int) -> None:
         self._place(index)
@@ -120,7 +120,11 @@ class RowList(ScrollView, can_focus=True):
 
     def watch_has_focus(self, _has_focus: bool) -> None:
         """Only the cursor's line shows the focus, so no style needs updating."""
-        self._repaint()
+        self.redraw()
+
+    def watch_scroll_y(self, old_value: float, new_value: float) -> None:
+        super().watch_scroll_y(old_value, new_value)
+        self.redraw()
 
     def on_resize(self) -> None:
         self._place(self.cursor)
@@ -129,7 +133,7 @@ class RowList(ScrollView, can_focus=True):
         self._move(self.cursor + rows)
 
     def action_page(self, pages: int) -> None:
-        self.action_step(pages * max(self.size.height - 2, 1))
+        self.action_step(pages * max(self.outer_size.height - 2, 1))
 
     def action_unfold(self) -> None:
         if children(self.row):
@@ -184,7 +188,7 @@ class RowList(ScrollView, can_focus=True):
 
     def _fitted(self) -> list[Sized]:
         """The columns that there is room for. The sorted one is always among them."""
-        room, kept = self.scrollable_content_region.width, set()
+        room, kept = self.outer_size.width - _SCROLLBAR_CELLS, set()
         sorted_key = self.outline.sorted_by and self.outline.sorted_by.key
         least_name = max(_LEAST_NAME_CELLS, min(room * 9 // 20, 44))
         for column, width in sorted(self.columns, key=lambda pair: pair[0].key != sorted_key):
@@ -197,38 +201,31 @@ class RowList(ScrollView, can_focus=True):
             *(c for c in self.columns if c[0].key in kept),
         ]
 
-    def _repaint(self) -> None:
-        old, self._lines = self._lines, []
-        if old and self.size.area:
-            refresh_changed(self, old, self._visible_lines())
-        else:
-            self.refresh()
+    def forget(self) -> None:
+        self._texts, self._lines = {}, {}
 
-    def _visible_lines(self) -> list[Span]:
-        colors, top = palette(self.app.current_theme.dark), self.scroll_offset.y
-        view = (self.size, top, self.has_focus, colors.text)
-        if self._lines and view == self._view:
-            return self._lines
-        columns = self._fitted()
-        self._view, self._lines = view, [(self._header(columns), colors.muted)]
-        for index in range(top, min(top + self.size.height - 1, len(self.outline.rows))):
-            mark = self._mark(self.outline.rows[index])
+    def paint(self, size: Size) -> list[Strip]:
+        colors, top, rows = self.palette, self.scroll_offset.y, self.outline.rows
+        columns, texts, kept = self._fitted(), self._texts, self._lines
+        self._texts = {
+            index: texts.get(index) or self._row_text(index, columns)
+            for index in range(top, min(top + size.height - 1, len(rows)))
+        }
+        lines = [(self._header(columns), colors.muted)]
+        for index, text in self._texts.items():
+            mark = self._mark(rows[index])
             style = colors.lit if mark else colors.text
             if index == self.cursor:
                 style += colors.cursor if self.has_focus else colors.idle_cursor
-            self._lines.append((self._row_text(index, mark, columns), style))
-        if not self.outline.rows:
-            self._lines.append((f"   {self.empty_text}", colors.muted))
-        return self._lines
-
-    def render_lines(self, crop: Region) -> list[Strip]:
-        self._visible_lines()
-        return super().render_lines(crop)
-
-    def render_line(self, y: int) -> Strip:
-        text, style = self._lines[y] if y < len(self._lines) else ("", Style())
-        style = Style(bgcolor=self.visual_style.rich_style.bgcolor) + style
-        return Strip([Segment(text, style)]).adjust_cell_length(self.size.width, style)
+            lines.append(((mark or " ") + text, style))
+        lines += [(f"   {self.empty_text}", colors.muted)] * (not rows)
+        lines += [("", colors.text)] * (size.height - len(lines))
+        self._lines = {
+            (text, style): kept.get((text, style))
+            or self.strip([(set_cell_size(text, size.width), style)], size.width)
+            for text, style in set(lines)
+        }
+        return [self._lines[line] for line in lines]
 
     def _header(self, columns: list[Sized]) -> str:
         def title(column: Column) -> str:
@@ -240,13 +237,13 @@ class RowList(ScrollView, can_focus=True):
             [fit(f"   {title(name)}", width), *(_cell(title(c), c, w) for c, w in others)]
         )
 
-    def _row_text(self, index: int, mark: str, columns: list[Sized]) -> str:
+    def _row_text(self, index: int, columns: list[Sized]) -> str:
         row, indent = self.outline.rows[index], " " * min(self.outline.depths[index], 8)
         arrow = "▾" if self.outline.is_open(row) else "▸" if children(row) else " "
-        start = f"{mark or ' '}{indent}{arrow} "
+        start = f"{indent}{arrow} "
         (_, width), *others = columns
         cells = (_cell(column.text(row), column, width) for column, width in others)
-        return " ".join([start + fit_name(row.name, width - len(start)), *cells])
+        return " ".join([start + fit_name(row.name, width - len(start) - 1), *cells])
 
 
 def _cell(text: str, column: Column, width: int) -> str:

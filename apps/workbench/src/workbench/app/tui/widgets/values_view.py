@@ -51,7 +51,9 @@ class ValuesView(Canvas):
             grid.write_line(0, y, line)
         axis = len(heading) + max((grid.height - len(heading)) // 2, 1)
         self._draw_histogram(grid, values, range(len(heading), axis))
-        for y, row in enumerate(values.corner, axis + 1):
+        if axis + 2 < grid.height:
+            grid.write(0, axis + 1, "first rows and columns", colors.muted)
+        for y, row in enumerate(values.corner, axis + 2):
             numbers = (f"{n:>{_NUMBER_CELLS}.3g}" for n in row[: grid.width // _NUMBER_CELLS])
             grid.write(0, y, "".join(numbers), colors.text)
 
@@ -64,6 +66,6 @@ class ValuesView(Canvas):
             for level, y in enumerate(reversed(rows)):
                 share = log1p(count) / tallest * len(rows) - level
                 grid.put(x, y, column_glyph(max(share, 0)), colors.ink["weight"])
-        grid.write(0, rows.stop, "log count of decoded values".center(grid.width), colors.faint)
+        grid.write(0, rows.stop, "log count of decoded values".center(grid.width), colors.muted)
         grid.write(0, rows.stop, f"{values.low:.3g}", colors.muted)
         grid.write(grid.width - len(high := f"{values.high:.3g}"), rows.stop, high, colors.muted)

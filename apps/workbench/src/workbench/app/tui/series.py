@@ -1,0 +1,42 @@
+"""What a roofline plots."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from workbench.app.measured import Measured
+from workbench.core.dtypes import dtype
+from workbench.core.program import Kernel
+from workbench.core.target import Target
+
+
+@dataclass
+class Series:
+    """Kernels on a target. One that was measured is placed at the rate that it achieved."""
+
+    target: Target
+    kernels: Sequence[Kernel]
+    measured: Measured = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.points: dict[str, tuple[float, float]] = {}
+        self.names_at: dict[tuple[float, float], list[str]] = defaultdict(list)
+        self.seconds: dict[str, float] = {}
+        work = dict.fromkeys(self.target.compute.peak, 0)
+        for kernel in self.kernels:
+            seconds = self.measured.get((kernel.phase, kernel.name), kernel.seconds)
+            self.seconds[kernel.name] = seconds
+            work[kernel.dtype] += kernel.flops
+            if kernel.flops and kernel.intensity and seconds:
+                self.points[kernel.name] = point = (kernel.intensity, kernel.flops / seconds)
+                self.names_at[point].append(kernel.name)
+        self.is_measured = any((k.phase, k.name) in self.measured for k in self.kernels)
+        self.main_peak = self.target.compute.peak[max(work, key=work.__getitem__)]
+        """The peak rate that applies to the most work."""
+
+    def roofs(self) -> dict[float, list[str]]:
+        """The dtypes at each peak rate, highest first."""
+        by_rate = defaultdict(list)
+        for name, rate in self.target.compute.peak.items():
+            by_rate[rate].append(dtype(name).alias or name)
+        return dict(sorted(by_rate.items(), reverse=True))
