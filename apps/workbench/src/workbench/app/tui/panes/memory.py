@@ -68,6 +68,7 @@ class MemoryPane(Pane):
         self.buffers.empty_text = "nothing is live"
         self.entered: Region | None = None
         self._mapped: object = None
+        self._listed: object = None
 
     def compose(self) -> ComposeResult:
         yield from (self.map, self.arena, self.values, self.regions, self.buffers, self.details)
@@ -82,7 +83,9 @@ class MemoryPane(Pane):
 
     def load(self) -> None:
         build = self.session.build
-        self.regions.show(self.session.region_rows())
+        if self._listed != (listed := (build, self.session.filter)):  # No phase changes them.
+            self._listed = listed
+            self.regions.show(self.session.region_rows())
         if self._mapped is not build:
             self._mapped = build
             self.map.look_at(None)

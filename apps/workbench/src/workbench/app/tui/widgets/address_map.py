@@ -215,6 +215,7 @@ def _axis_label(window: range, from_start: int) -> str:
     return _short_size(window.start + from_start)
 
 
+@lru_cache(maxsize=1024)
 def _short_name(name: str) -> str:
     """`model.layers.3.mlp.up_proj.weight` is `3.up_proj`."""
     *path, last = name.removesuffix(".weight").split(".")

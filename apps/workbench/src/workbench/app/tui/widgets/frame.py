@@ -38,6 +38,7 @@ class Frame(Painted):
         line = colors.primary if self._is_active else colors.faint
         for y, glyphs in enumerate(("╭─╮", "│ │", "╰─╯")):
             grid.write(0, y, glyphs[0] + glyphs[1] * (size.width - 2) + glyphs[2], line)
+        grid.fill(1, 1, " ", size.width - 2, Style())
         title, subtitle = (_label(text, size.width - _EDGE_CELLS) for text in self._titles)
         grid.write(2, 0, title, line + Style(bold=True) if self._is_active else colors.muted)
         grid.write(size.width - 2 - cell_len(subtitle), 2, subtitle, colors.muted)
