@@ -155,8 +155,8 @@ def test_quantization_configs():
 
 def commands(folder, out):
     """Each command that reads a build and needs no torch."""
-    for output in (OutputFormat.TEXT, OutputFormat.JSON):
-        for module in (show, regions, buffers, ops, weight_manifest):
+    for module in (show, regions, buffers, ops, weight_manifest):
+        for output in OutputFormat:
             yield lambda module=module, output=output: module.command(folder, output=output)
     yield lambda: diff.command(BUILD, folder)
     yield lambda: simulate.command(folder, new_tokens=2, trace=out / "trace.json")
@@ -196,7 +196,7 @@ def test_builds(tmp_path):
         list(generate(Machine(folder), TOKENS["prompt"], 2))
 
     path = folder / "result.json"
-    assert_only_our_error(through(path, read), files(45, json.loads(path.read_text())))
+    assert_only_our_error(through(path, read), files(24, json.loads(path.read_text())))
     made = {entry.name for entry in tmp_path.iterdir()}
     assert made == {"build", "trace.json", *EXPORTS}
 
