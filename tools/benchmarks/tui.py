@@ -54,12 +54,12 @@ class Terminal:
             last = perf_counter()
         return last
 
-    def press(self, key: str) -> float:
-        """Seconds until the last byte of all that the key redraws."""
+    def press(self, key: str) -> float | None:
+        """Seconds until the last byte of all that the key redraws. None if it changes nothing."""
         start = perf_counter()
         os.write(self.descriptor, key.encode())
-        select.select([self.descriptor], [], [], 2)
-        return self.settle() - start
+        is_drawn = select.select([self.descriptor], [], [], 2)[0]
+        return self.settle() - start if is_drawn else None
 
 
 @contextmanager
@@ -106,7 +106,7 @@ def figures(name: str, build: Path) -> list[Figure]:
             if turn == STARTS - 1:
                 terminal.seconds_until(b"regime")
                 terminal.settle(0.5)
-                keys = [1000 * terminal.press(key) for key in KEYS]
+                keys = [1000 * seconds for seconds in map(terminal.press, KEYS) if seconds]
     return [
         Figure(
             f"first frame over an empty app's, {name}", min(framed) / min(empty), "×", at_most=1.5

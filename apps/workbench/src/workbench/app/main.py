@@ -72,8 +72,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # JSON and CSV are UTF-8 in any locale; only a terminal gets its own encoding.
         encoding = None if sys.stdout.isatty() else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+    words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        code = get_command(app).main(arguments, "workbench", standalone_mode=False)
+        if words[:1] == ["tui"] and not any(word.startswith("-") for word in words):
+            # With no flag there is nothing to parse, and the first frame need not wait for the
+            # parser's imports.
+            import_module("workbench.app.commands.tui").command(words[1:])
+            return ExitCode.DONE
+        code = get_command(app).main(words, "workbench", standalone_mode=False)
     except WorkbenchError as error:
         tell(f"error: {error}")
         return ExitCode.BAD_INPUT
