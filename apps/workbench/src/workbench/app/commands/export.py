@@ -7,7 +7,6 @@ from workbench.app.cli.options import Build
 from workbench.app.cli.output import tell, warn
 from workbench.app.cli.progress import ProgressDisplay
 from workbench.compiler.export import EXPORTS, export
-from workbench.core.errors import WorkbenchError
 
 
 def command(
@@ -28,13 +27,6 @@ def command(
 ) -> None:
     """Write a build for PLENA, for an MLIR compiler such as IREE, or as Parquet tables."""
     with ProgressDisplay("Exporting"):
-        try:
-            warnings = export(build, to, path)
-        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-            # Opening a build checks its map, but not its steps against their ops.
-            raise WorkbenchError(
-                f"cannot export {build}: its program does not hold together "
-                f"({type(error).__name__}: {str(error)[:200]}); compile it again"
-            ) from error
+        warnings = export(build, to, path)
     warn(warnings)
     tell(f"saved {path}")

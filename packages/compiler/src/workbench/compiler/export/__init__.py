@@ -27,4 +27,11 @@ def export(build: str | PathLike[str], to: str, path: str | PathLike[str]) -> tu
     if kind in _NEED_A_PROGRAM and not result.kernels:
         raise WorkbenchError(f"{folder} has regions but no program; export it to plena or parquet")
     exporter = import_module(f"{__name__}.{kind.replace('-', '_')}")
-    return (*result.warnings, *exporter.write(result, folder, Path(path)))
+    try:
+        return (*result.warnings, *exporter.write(result, folder, Path(path)))
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        # Opening a build checks its map, but not its steps against their ops.
+        raise WorkbenchError(
+            f"cannot export {folder}: its program does not hold together "
+            f"({type(error).__name__}: {str(error)[:200]}); compile it again"
+        ) from error
