@@ -95,7 +95,7 @@ def test_old_keys_infinity_and_an_unneeded_auto_map_work(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "not valid JSON"),
+        ("", "is empty"),
         ('{"model_type": "lla', "cut off"),
         ("[]", "no 'model_type'"),
         ("[" * 100_000, "not valid JSON"),
