@@ -13,10 +13,10 @@ from msgspec import Struct
 from workbench.core.errors import WorkbenchError
 from workbench.core.target import Compute, Formats, Memory, Target
 
-_SAMPLE_SECONDS = 0.08
+_SAMPLE_SECONDS = 0.15
 _STREAM_BYTES = 1 << 29
 """Far beyond any cache."""
-_PRODUCT_SECONDS, _LARGEST_SIDE = 0.02, 8192
+_PRODUCT_SECONDS, _LARGEST_SIDE = 0.1, 8192
 _DTYPES = ("float32", "bfloat16", "float16", "int8", "float8_e4m3fn")
 Operation = Callable[[], object]
 
@@ -61,8 +61,14 @@ class _Bench:
         return [matrix.nbytes / each for each in self._samples(lambda: vector @ matrix.T)]
 
     def launch_seconds(self) -> list[float]:
-        one = torch.ones(1, device=self._device)
-        return self._samples(lambda: one + one)
+        """What a small op adds between reads of weights, which push its code out of the caches."""
+        pieces = torch.ones(_STREAM_BYTES // 4 // (512 * 512), 512, 512, device=self._device)
+        whole, vector = pieces.flatten(0, 1).T, torch.ones(1, 512, device=self._device)
+        matrices = [piece.T for piece in pieces]
+        at_once = median(self._samples(lambda: vector @ whole))
+        apart = self._samples(lambda: [vector @ matrix + vector for matrix in matrices])
+        alone = min(self._samples(lambda: vector + vector))
+        return [max((each - at_once) / len(matrices), alone) for each in apart]
 
     def peak(self, dtype: str) -> list[float]:
         """Square products, grown until one takes a while. Empty if torch has none for the dtype."""

@@ -146,6 +146,10 @@ def round_blocks(
     line, zero = np.empty(columns + _LANES, np.float32), np.zeros(columns + _LANES, np.float32)
     for row in range(values.shape[0]):
         _fill(line, factors, row, width, columns)
+        if grid.mantissa_bits >= 0 and not divide:  # The MX floats take one pass, not two.
+            for at in range(columns):
+                out[row, at] = _float_code(values[row, at] * line[at], grid)
+            continue
         _fill(zero, zeros, row, width, columns)
         if divide:
             for at in range(columns):
