@@ -105,6 +105,11 @@ class TensorView(Struct, frozen=True, array_like=True, gc=False, cache_hash=True
         return TensorView(outer.shape, tuple(strides), offset)
 
 
+def memory_order(view: TensorView) -> tuple[int, ...]:
+    """A view's axes, from the widest stride to the narrowest."""
+    return tuple(sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis]))
+
+
 def distinct_elements(views: list[TensorView]) -> int:
     """How many different elements some views of one tensor reach between them."""
     patterns = {(view.offset, _footprint(view)) for view in views if view.elements}

@@ -9,7 +9,7 @@ from typing import Any
 from workbench.core.dtypes import DTYPES
 from workbench.core.errors import WorkbenchError
 from workbench.core.program import Step
-from workbench.core.views import TensorView
+from workbench.core.views import TensorView, memory_order
 from workbench.manifest.aten import aten_rule
 from workbench.manifest.lazy import torch
 from workbench.manifest.registry import find_entry
@@ -34,7 +34,7 @@ def window(dense: torch.Tensor, view: TensorView) -> torch.Tensor:
 
 def dense_result(result: torch.Tensor, view: TensorView, dtype: str) -> torch.Tensor:
     """A step's result, flat, in the order of the tensor that it fills through `view`."""
-    order = sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
+    order = memory_order(view)
     return result.reshape(view.shape).permute(order).to(working_dtype(dtype)).contiguous().view(-1)
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from workbench.compiler.graph import COPY, Tensor, Trace, renamed_step
 from workbench.core.dtypes import DTYPES
 from workbench.core.program import Operand, Step
-from workbench.core.views import TensorView
+from workbench.core.views import TensorView, memory_order
 
 
 def drop_copies(trace: Trace) -> Trace:
@@ -26,7 +26,7 @@ def drop_copies(trace: Trace) -> Trace:
             continue
         copy = step.outputs[0]
         old, new = tensors[source.tensor], tensors[copy.tensor]
-        in_order = source.view.permute(_memory_order(copy.view))
+        in_order = source.view.permute(memory_order(copy.view))
         narrows = DTYPES[new.dtype].bits < DTYPES[old.dtype].bits and old.role == "value"
         if not _same_kind(old.dtype, new.dtype):
             continue
@@ -69,10 +69,6 @@ def _copied(step: Step, tensors: dict[str, Tensor]) -> Operand | None:
 
 def _same_kind(one: str, other: str) -> bool:
     return one == other or DTYPES[one].category == DTYPES[other].category == "float"
-
-
-def _memory_order(view: TensorView) -> tuple[int, ...]:
-    return tuple(sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis]))
 
 
 def _through(step: Step | None, copy: str, source: str, in_order: TensorView) -> Step | None:

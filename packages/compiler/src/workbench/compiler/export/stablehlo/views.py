@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from workbench.compiler.export.stablehlo.tensors import arange, take, update, where
 from workbench.compiler.export.stablehlo.value import INT, Value, constant
-from workbench.core.views import TensorView
+from workbench.core.views import TensorView, memory_order
 
 
 class _Box(NamedTuple):
@@ -33,7 +33,7 @@ def window(x: Value, view: TensorView) -> Value:
 
 def in_tensor_order(values: Value, view: TensorView) -> Value:
     """Values that are written through a view, in the order that they then have."""
-    order = sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
+    order = memory_order(view)
     return values.reshape(*view.shape).permute(*order)
 
 
